@@ -35,39 +35,37 @@ class FileClip:
     """A `Clip` in a container. It holds no file or decoder between calls."""
 
     def __init__(self, source: Source, gate: Gate) -> None:
-        self._source = source
-        self._gate = gate
+        self.source = source
+        self.gate = gate
         with open_stream(source, gate) as stream, threads(2) as pool:
             if stream.width and stream.height:
                 gate.check_size(Size(stream.height, stream.width))
             gate.check_length(stated_seconds(stream))
             digest, first_frame = pool.submit(source.digest), pool.submit(self._describe_first_frame)
-            self._timeline = read_timeline(stream, gate)
+            self.timeline = read_timeline(stream, gate)
             self.size, self._turn = first_frame.result()
             gate.check_size(self.size)
             self._digest = digest.result()
-        self.fps = self._timeline.fps
-        self.starts = self._timeline.starts
+        self.fps = self.timeline.fps
+        self.starts = self.timeline.starts
 
     def digest(self, frames: Sequence[int]) -> bytes:
         return self._digest
 
     def read(self, wanted: Wanted) -> Generator[Resized]:
-        with self._gate.reading():
-            yield from Sweep(self._source, self._gate, self._timeline, self.size, wanted, self._convert).frames()
+        with self.gate.reading():
+            yield from Sweep(self.source, self.gate, self.timeline, self.size, wanted, self._convert).frames()
 
     def _describe_first_frame(self) -> tuple[Size, Transpose | None]:
         """The upright size and the turn that gives it. PyAV shows the rotation tag only on a decoded frame."""
-        decoder = new_decoder(self._source, self._gate, threads=1)
+        decoder = new_decoder(self.source, self.gate, threads=1)
         decoder.options |= {"skip_loop_filter": "all", "flags2": "showall"}  # any picture will do
-        with open_stream(self._source, self._gate) as stream:
+        with open_stream(self.source, self.gate) as stream:
             packet = next((packet for packet in read_packets(stream) if packet.is_keyframe), None)
-            if packet is None:
-                raise self._gate.fault("malformed", "has no frames")
             # A copy has no discard flag, which an edit list puts on a keyframe that lies before its start.
-            frames = decoder.decode(av.Packet(bytes(packet))) or decoder.decode(None)
+            frames = [] if packet is None else decoder.decode(av.Packet(bytes(packet))) or decoder.decode(None)
         if not frames:
-            raise self._gate.fault("malformed", "cannot be decoded: its first frame is damaged")
+            raise self.gate.fault("malformed", "cannot be decoded: its first frame is damaged")
         turn = None
         if matrix := frames[0].side_data.get("DISPLAYMATRIX"):
             a, b, _, c, d = np.sign(struct.unpack_from("5i", matrix)).tolist()

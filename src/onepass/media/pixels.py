@@ -34,6 +34,8 @@ def visible_pixels(image: PIL.Image.Image, turn: Transpose | None) -> Pixels:
     """What a person sees: upright, 8 bits deep, with transparency laid on white."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip; it scales 16-bit colour itself
         image = PIL.Image.fromarray(((np.asarray(image, np.int32).clip(0, 65535) + 128) // 257).astype(np.uint8))
+    if image.mode == "F" and np.asarray(image).max() <= 1:  # floats run to 1 or to 255, and nothing says which
+        image = image.point(lambda value: value * 255 + 0.5)
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         image = PIL.Image.new("RGB", layer.size, "white")

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 
 import av
 import numpy as np
@@ -23,7 +23,7 @@ from onepass.media.geometry import Size
 from onepass.media.limits import Gate
 from onepass.media.pixels import Pixels
 from onepass.media.sources import Source
-from onepass.media.timeline import Timeline
+from onepass.media.timeline import MAX_REORDER, Timeline
 from onepass.media.workers import CORES, lanes_for, results_ahead, threads
 
 _PIECE_BYTES = 24 << 20  # of packets, and of the resized frames they become
@@ -38,6 +38,7 @@ class Run:
     pending: deque[int] = field(default_factory=deque)  # the wanted frames that have not come out yet
     decoder: VideoCodecContext | None = None
     latest: av.VideoFrame | None = None  # the last frame that came out
+    counter: Iterator[int] = field(default_factory=count)
 
     def __len__(self) -> int:
         return self.last - self.first + 1
@@ -54,7 +55,8 @@ def plan_runs(timeline: Timeline, frames: list[int], keyframes: np.ndarray) -> l
     # In an open GOP, the frames shown just before a keyframe are stored after it but need the keyframe before.
     firsts = keyframes[np.maximum(latest - (timeline.frame_of[keyframes[latest]] > frames), 0)]
     # One packet more, unless it starts afresh: it may hold the frame's second field.
-    lasts = lasts + ((lasts + 1 < len(timeline.frame_of)) & ~np.isin(lasts + 1, keyframes))
+    extra = ~np.isin(lasts + 1, keyframes) if timeline.knows_order else MAX_REORDER
+    lasts = np.minimum(lasts + extra, len(timeline.frame_of) - 1)
     runs: list[Run] = []
     for frame, first, last in zip(frames, firsts.tolist(), lasts.tolist(), strict=True):
         if not runs or first > runs[-1].last:
@@ -91,8 +93,9 @@ class Sweep:
                 packets, position = read_packets(stream), 0
                 packets_at_once = lanes * sum(map(len, runs)) / len(runs)
                 for run in runs:
-                    # Each run's share of the cores follows its length, so that runs end together.
-                    share = min(CORES, math.ceil(CORES * len(run) / packets_at_once))
+                    # Each run's share of the cores follows its length, so that runs end together. It is doubled,
+                    # because a frame thread spends much of its time waiting for the frames it refers to.
+                    share = min(CORES, math.ceil(2 * CORES * len(run) / packets_at_once))
                     piece = None
                     own = islice(packets, run.first - position, run.last + 1 - position)
                     for batch, is_last in self._pieces(run, own):
@@ -140,13 +143,21 @@ class Sweep:
         self, run: Run, packets: list[av.Packet], is_last: bool, share: int, stop: threading.Event
     ) -> Iterator[tuple[int, av.VideoFrame]]:
         """A wanted packet that gives no frame, as a hidden or repeated one does, shows the frame before it."""
-        decoder = run.decoder = run.decoder or new_decoder(self.source, self.gate, share)
+        if run.decoder is None:
+            run.decoder = new_decoder(self.source, self.gate, share)
+            # Where an H.264 stream does not state the depth, a new decoder learns it by losing a frame.
+            run.decoder.reorder_depth = max(run.decoder.reorder_depth, self.timeline.reorder_depth)
+        decoder = run.decoder
+        # Not in HEVC, where higher temporal layers refer to "non-reference" frames.
+        may_skip = decoder.name == "h264" and self.timeline.knows_order
         for packet in [*packets, None] if is_last else packets:
             if stop.is_set():
                 return
-            if packet is not None and decoder.name == "h264":  # in HEVC, higher layers refer to "non-reference" frames
+            if packet is not None and may_skip:
                 decoder.skip_frame = "DEFAULT" if packet.pts in self.wanted else "NONREF"
             for frame in decoder.decode(packet):
+                if not self.timeline.knows_order:
+                    frame.pts = next(run.counter)
                 if frame.pts is None or frame.pts < 0:
                     continue
                 if run.latest is None and frame.pts > run.pending[0]:
