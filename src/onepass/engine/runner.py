@@ -1,0 +1,159 @@
+"""The engine: runs one pass at a time on the device, without waiting for it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onepass.engine.cache import Cache
+from onepass.engine.graphs import Graph, Graphs
+from onepass.engine.packing import Frame, Packing
+from onepass.engine.work import Part, Sight
+from onepass.kernels import PLAIN, Kernels
+from onepass.model.network import Network
+from onepass.model.packed import PrefixMemory
+from onepass.prompt.tokens import Segment
+
+Logits = dict[Segment, np.ndarray]  # by branch: FP32 [readouts, 255]
+
+TOWER_PIXELS = 8 << 20  # encoded together; this bounds the tower's working set
+
+
+@dataclass(frozen=True, slots=True)
+class Launched:
+    """A pass that the device may still be running."""
+
+    branches: list[Segment]
+    logits: Tensor  # on the host
+    done: torch.cuda.Event | None
+
+    def wait(self) -> Logits:
+        if self.done:
+            self.done.synchronize()
+        rows, start, logits = self.logits.numpy().copy(), 0, {}  # the copy frees the pinned memory
+        for branch in self.branches:
+            logits[branch] = rows[start : (start := start + len(branch.readouts))]
+        return logits
+
+
+class Engine:
+    """One thread at a time may launch passes. Any thread may use the caches."""
+
+    def __init__(self, network: Network, tower_cache_bytes: int = 0, prefix_cache_bytes: int = 0) -> None:
+        self.network, self.device = network, network.device
+        self.on_gpu = self.device.type == "cuda"
+        self.kernels: Kernels = PLAIN
+        self.graphs: Graphs | None = None
+        self.tower_cache: Cache[Tensor] = Cache(tower_cache_bytes)
+        self.prefix_cache: Cache[PrefixMemory] = Cache(prefix_cache_bytes)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        """Triton and CUDA graphs use the thread's current GPU, whichever one the tensors are on."""
+        return torch.cuda.device(self.device.index) if self.on_gpu else nullcontext()
+
+    def memory_bytes(self, prefix_tokens: int) -> int:
+        """The size of a kept prefix."""
+        text, item = self.network.config.text, self.network.dtype.itemsize
+        attending = text.layer_types.count("full_attention")
+        state = 4 * text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
+        keys_and_values = 2 * prefix_tokens * text.num_key_value_heads * text.head_dim * item
+        return attending * keys_and_values + (len(text.layer_types) - attending) * state
+
+    def launch(self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None) -> Launched:
+        """`meanwhile` is called between the layers of a pass too long for a graph, and may launch other passes."""
+        with torch.inference_mode(), self.on_device():
+            try:
+                return self._launch(parts, meanwhile)
+            except torch.OutOfMemoryError:
+                if not self.tower_cache.nbytes + self.prefix_cache.nbytes:
+                    raise
+            self.tower_cache.clear()
+            self.prefix_cache.clear()
+            return self._launch(parts, meanwhile)
+
+    def _launch(self, parts: Sequence[Part], meanwhile: Callable[[], None] | None) -> Launched:
+        packing = Packing(parts)
+        if packing.media:
+            self._encode([sight for _, _, sight in packing.media], meanwhile)
+        kept = {
+            root: PrefixMemory(part.shared.unread)
+            for root, part in enumerate(packing.parents)
+            if part.more or part.shared.cache_key
+        }
+        graph = self.graphs.fitting(packing.need) if self.graphs and not (kept or packing.recalled) else None
+        logits = self._replay(graph, packing) if graph else self._run(packing, kept, meanwhile)
+        logits = logits[: packing.need.readouts].to("cpu", non_blocking=self.on_gpu)
+        for root, memory in kept.items():
+            shared = packing.parents[root].shared
+            shared.memory = memory
+            if shared.cache_key:
+                self.prefix_cache.put(shared.cache_key, memory)
+        return Launched(packing.branches, logits, torch.cuda.current_stream().record_event() if self.on_gpu else None)
+
+    def _replay(self, graph: Graph, packing: Packing) -> Tensor:
+        graph.numbers.copy_(self._stage(packing, graph.frame), non_blocking=True)
+        torch.index_select(self.network.language_model.embed_tokens.weight, 0, graph.ids, out=graph.embeddings)
+        self._place_media(packing, graph.embeddings)
+        graph.graph.replay()
+        return graph.logits
+
+    def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
+        frame = Frame(packing.need, self.network.config)
+        batch = frame.view(self._upload(self._stage(packing, frame)), packing.bounds, packing.recalled, kept)
+        embeddings = self.network.language_model.embed_tokens(batch.ids)
+        self._place_media(packing, embeddings)
+        with self._own_precision():
+            return self.network(embeddings, batch, self.kernels, self._between_layers(meanwhile))
+
+    def _between_layers(self, meanwhile: Callable[[], None] | None) -> Callable[[], None] | None:
+        if meanwhile is None or not self.on_gpu:
+            return meanwhile
+        queued: list[torch.cuda.Event] = []
+
+        def pace() -> None:  # stay one layer ahead of the device: it never idles, and other passes wait for no more
+            queued.append(torch.cuda.current_stream().record_event())
+            if len(queued) > 1:
+                queued.pop(0).synchronize()
+            meanwhile()
+
+        return pace
+
+    def _stage(self, packing: Packing, frame: Frame) -> Tensor:
+        numbers = torch.empty(frame.size, dtype=torch.int32, device="cpu", pin_memory=self.on_gpu)
+        packing.write(frame, numbers.numpy())
+        return numbers
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.on_gpu)
+
+    def _own_precision(self) -> AbstractContextManager[Any]:
+        """A pass may run on the caller's thread, whose autocast must not reach it."""
+        kind = self.device.type
+        return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+    def _encode(self, sights: list[Sight], meanwhile: Callable[[], None] | None) -> None:
+        waiting = [(sight, sight.pixels) for sight in dict.fromkeys(sights) if sight.pixels is not None]
+        pace = self._between_layers(meanwhile)
+        while waiting:
+            totals = np.cumsum([pixels.numel() // 3 for _, pixels in waiting])
+            count = max(1, int((totals <= TOWER_PIXELS).sum()))
+            batch, waiting = waiting[:count], waiting[count:]
+            assert self.network.visual
+            with self._own_precision():
+                outputs = self.network.visual([self._upload(pixels) for _, pixels in batch], self.kernels)
+            for (sight, _), embeddings in zip(batch, outputs, strict=True):
+                sight.pixels, sight.embeddings = None, embeddings.clone()  # a view would keep the whole batch alive
+                self.tower_cache.put(sight.key, sight.embeddings)
+            if pace:
+                pace()
+
+    def _place_media(self, packing: Packing, embeddings: Tensor) -> None:
+        for row, span, sight in packing.media:
+            assert sight.embeddings is not None
+            grids = span.pads.reshape(-1, span.visual.rows * span.visual.columns)  # each is a run of rows
+            for first, values in zip(grids[:, 0].tolist(), sight.embeddings.chunk(len(grids)), strict=True):
+                embeddings[row + first : row + first + len(values)] = values

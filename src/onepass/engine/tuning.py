@@ -1,0 +1,110 @@
+"""Turning the tuned path on, once it has been checked against the plain one on this device and these weights."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onepass.engine.graphs import Graphs
+from onepass.engine.runner import Engine
+from onepass.engine.work import Part, Shared
+from onepass.kernels import PLAIN, Kernels
+from onepass.prompt.tokens import Segment, Span
+
+# Relative RMS gaps. BF16 rounding alone gives a kernel under 0.01; a graph runs the same kernels on more padding.
+KERNEL_TOLERANCE = 0.04
+GRAPH_TOLERANCE = 0.1
+GRAPHS = "graphs"
+
+
+class TunedPathWarning(RuntimeWarning):
+    """The GPU is running the plain path, which is right but several times slower."""
+
+
+class Mismatch(Exception):
+    pass
+
+
+def can_tune(engine: Engine) -> bool:
+    return engine.on_gpu and engine.network.dtype == torch.bfloat16
+
+
+def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
+    """Switch to fused kernels and graphs, and return their gaps from the plain path. On any fault, warn and stay."""
+    try:
+        from onepass.kernels.fused import FUSED
+
+        gaps = compare_kernels(engine, FUSED)
+        engine.kernels = FUSED
+        eager = _logits(engine, _probe(engine))
+        with torch.inference_mode(), engine.on_device():
+            engine.graphs = Graphs(engine.network, FUSED, pass_tokens)
+        gaps[GRAPHS] = _gap(_logits(engine, _probe(engine)), eager)
+        if not gaps[GRAPHS] <= GRAPH_TOLERANCE:
+            raise Mismatch(f"a CUDA graph's logits are {gaps[GRAPHS]:.1%} from those of the same kernels without it")
+        return gaps
+    except Exception as error:  # no Triton, no C compiler for its launcher, a card that it cannot compile for, ...
+        engine.kernels, engine.graphs = PLAIN, None
+        warnings.warn(
+            f"onepass is using its plain path on {engine.device}, which is right but slower, because the tuned path "
+            f"failed its check: {type(error).__name__}: {error}",
+            TunedPathWarning,
+            stacklevel=2,
+        )
+        return {}
+
+
+def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
+    """The largest gap of each operation from its plain version. This also compiles every variant that serving uses.
+
+    Both get the same inputs at every call, so rounding does not build up with depth and a fault is pinned on a kernel.
+    """
+    gaps: dict[str, float] = {}
+
+    def both(name: str) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            expected, actual = getattr(PLAIN, name)(*arguments), getattr(candidate, name)(*arguments)
+            pairs = [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
+            for gap in (_gap(*pair) for pair in pairs if pair[1].numel()):
+                if not gap <= KERNEL_TOLERANCE:
+                    raise Mismatch(f"the {name} kernel is {gap:.1%} from its plain version")
+                gaps[name] = max(gap, gaps.get(name, 0.0))
+            return actual
+
+        return run
+
+    previous, engine.kernels = engine.kernels, Kernels(**{field.name: both(field.name) for field in fields(Kernels)})
+    try:
+        _logits(engine, _probe(engine))
+        if engine.network.visual:
+            generator = torch.Generator().manual_seed(0)
+            pixels = torch.randint(256, (4, 96, 224, 3), dtype=torch.uint8, generator=generator)
+            with torch.inference_mode(), engine.on_device():
+                engine.network.visual([pixels[:1].to(engine.device), pixels.to(engine.device)], engine.kernels)
+    finally:
+        engine.kernels = previous
+    return gaps
+
+
+def _probe(engine: Engine) -> list[Part]:
+    """A small pass of random tokens, with lengths that fill no tile exactly."""
+    config, random = engine.network.config, np.random.default_rng(0)
+
+    def segment(length: int, position: int = 0, readouts: tuple[int, ...] = (-1,)) -> Segment:
+        return Segment([Span(random.integers(config.text.vocab_size, size=length, dtype=np.int32))], position, readouts)
+
+    if config.decision.reads_once:
+        return [Part(Shared(segment(133, readouts=())), [segment(37, 133), segment(71, 133, (-4, -1))])]
+    return [Part(Shared(None), [segment(133), segment(71)])]
+
+
+def _logits(engine: Engine, parts: list[Part]) -> Tensor:
+    return torch.from_numpy(np.concatenate(list(engine.launch(parts).wait().values())))
+
+
+def _gap(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))

@@ -1,0 +1,43 @@
+"""What the scheduler hands the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from onepass.media import Visual
+from onepass.model.packed import PrefixMemory
+from onepass.prompt.tokens import Segment
+
+
+@dataclass(eq=False, slots=True)
+class Sight:
+    """One medium on its way through the tower: first pixels, then embeddings, so that it is encoded once."""
+
+    key: bytes
+    pixels: Tensor | None = None  # uint8 [frames, H, W, 3], on the host
+    embeddings: Tensor | None = None  # [tokens, hidden], on the device
+
+
+@dataclass(eq=False, slots=True)
+class Shared:
+    """What the branches of one tree share, across however many passes they take."""
+
+    prefix: Segment | None
+    sights: Mapping[Visual, Sight] = field(default_factory=dict)
+    cache_key: bytes | None = None  # set if the prefix is worth caching
+    memory: PrefixMemory | None = None  # set once the prefix has been run and kept
+
+    @property
+    def unread(self) -> int:
+        """The tokens that a pass must spend before it can run a branch."""
+        return self.prefix.length if self.prefix and not self.memory else 0
+
+
+class Part(NamedTuple):
+    """The branches of one tree that go in one pass."""
+
+    shared: Shared
+    branches: list[Segment]
+    more: bool = False  # others follow in a later pass, so the prefix must be kept

@@ -1,0 +1,22 @@
+"""The operations between the matrix products: `plain` in PyTorch for any device, `fused` in Triton for GPUs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from onepass.kernels import plain
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of each operation. `plain` documents them, and is what any other is tested against."""
+
+    add_norm: Callable[..., tuple[Tensor, Tensor]]
+    swiglu: Callable[..., Tensor]
+    rotate: Callable[..., Tensor]
+    attend: Callable[..., Tensor]
+    delta_rule: Callable[..., tuple[Tensor, Tensor]]
+
+
+PLAIN = Kernels(plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule)

@@ -1,0 +1,94 @@
+"""The kernels that treat each row alone: one read and one write of every value."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def add_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    _add_norm[(rows,)](x, update, weight, bias, total, normed, eps, width, block, num_warps=8 if block > 2048 else 4)
+    return total, normed
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scale = tl.load(weight + columns, mask=inside).to(tl.float32)
+    row = tl.load(x + cells, mask=inside, other=0.0).to(tl.float32)
+    if update is not None:
+        row += tl.load(update + cells, mask=inside, other=0.0).to(tl.float32)
+        tl.store(total + cells, row, mask=inside)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS)
+    if bias is not None:
+        row = row * scale + tl.load(bias + columns, mask=inside).to(tl.float32)
+    else:
+        row *= 1.0 + scale
+    tl.store(normed + cells, row, mask=inside)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 2048
+    out = gate_up.new_empty(rows, width)
+    _swiglu[(rows * triton.cdiv(width, block),)](gate_up, out, width, block, num_warps=4)
+    return out
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Tensor:
+    rows, heads, size = x.shape
+    out = x.new_empty(x.shape)
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size)
+    warps = min(8, max(1, blocks[0] * blocks[1] // 512))
+    _rotate[(rows,)](x, cos, sin, norm, out, *x.stride()[:2], eps, heads, size, cos.shape[1], *blocks, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, out: tl.tensor, row_stride: tl.tensor,
+    HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    heads, dims = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
+    inside, turns, is_first = (heads < HEADS) & (dims < SIZE), dims < 2 * PAIRS, dims < PAIRS
+    partners = dims + tl.where(is_first, PAIRS, -PAIRS)
+    source = x + row * row_stride + heads * HEAD_STRIDE
+    own = tl.load(source + dims, mask=inside, other=0.0).to(tl.float32)
+    partner = tl.load(source + partners, mask=inside & turns, other=0.0).to(tl.float32)
+    angles = row * PAIRS + dims - tl.where(is_first, 0, PAIRS)
+    own_share = tl.load(cos + angles, mask=turns, other=1.0)
+    partner_share = tl.load(sin + angles, mask=turns, other=0.0) * tl.where(is_first, -1.0, 1.0)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(own * own, axis=1, keep_dims=True) / SIZE + EPS)
+        own *= scale * (1.0 + tl.load(norm + dims, mask=dims < SIZE, other=0.0).to(tl.float32))
+        partner *= scale * (1.0 + tl.load(norm + partners, mask=turns, other=0.0).to(tl.float32))
+    tl.store(out + (row * HEADS + heads) * SIZE + dims, own * own_share + partner * partner_share, mask=inside)

@@ -1,0 +1,79 @@
+"""The checkpoint's tokenizer, set up as its own runtime has it, except that text never becomes a control token."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
+
+from onepass.checkpoint import files
+from onepass.checkpoint.config import Config
+
+Ids = NDArray[np.int32]
+
+IM_START, IM_END = "<|im_start|>", "<|im_end|>"
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
+IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
+CONTROL_TOKENS = (IM_START, IM_END, VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD)
+
+# transformers' Qwen2Tokenizer overrides the file's pattern with this older one, which does not join combining marks.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Places where that pattern always splits, whatever surrounds them, and that no added token spans.
+SAFE_CUT = re.compile(r"(?<=[A-Za-z0-9])(?= )|(?<=\n)(?=[^\W\d_])")
+PIECE_CHARACTERS = 4096  # long texts are tokenized in pieces of about this size, in parallel
+SERIAL_CHARACTERS = 1000  # below this, waking the tokenizer's threads costs more than they save
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, config: Config) -> None:
+        with files.reading(folder / files.TOKENIZER):
+            self._tokenizer = tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ])  # fmt: skip
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        with files.json_file(folder / files.TOKENIZER_CONFIG) as settings:
+            listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+            lacking = [token for _, token in listed if tokenizer.token_to_id(token["content"]) is None]
+            tokenizer.add_tokens([AddedToken(**token) for token in lacking])
+        tokenizer.encode_special_tokens = True  # that is, as ordinary text
+
+        with files.reading(folder / files.TOKENIZER):
+            added = tokenizer.get_added_tokens_decoder()
+            self.control: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
+            if not self.control.keys() >= set(CONTROL_TOKENS):
+                raise ValueError(f"it must have the special tokens {' '.join(CONTROL_TOKENS)}")
+            if max(added) >= config.text.vocab_size or tokenizer.get_vocab_size(False) > config.text.vocab_size:
+                raise ValueError(f"it has more tokens than the `vocab_size` of {files.CONFIG}")
+            if list(map(tokenizer.token_to_id, config.decision.codes)) != config.decision.token_ids:
+                raise ValueError(f"it disagrees with the `codes` and `token_ids` of {files.DECISION_CONFIG}")
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        if sum(map(len, texts)) < SERIAL_CHARACTERS:
+            return [np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32) for text in texts]
+        pieces = [list(_cut(text)) for text in texts]
+        encoded = iter(self._tokenizer.encode_batch_fast(list(chain(*pieces)), add_special_tokens=False))
+        return [np.fromiter(chain.from_iterable(next(encoded).ids for _ in own), np.int32) for own in pieces]
+
+    def literal(self, *parts: str) -> Ids:
+        """Our own wording, in which a part may be a control token. Each part is tokenized alone."""
+        ids = [[self.control[part]] if part in self.control else self.encode([part])[0] for part in parts]
+        return np.concatenate(ids, dtype=np.int32)
+
+    def byte_length(self, id: int) -> int:
+        return len(self._tokenizer.id_to_token(id) or "")  # byte-level BPE spells a byte as one character
+
+
+def _cut(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > PIECE_CHARACTERS and (cut := SAFE_CUT.search(text, start + PIECE_CHARACTERS)):
+        yield text[start : cut.start()]
+        start = cut.start()
+    yield text[start:]

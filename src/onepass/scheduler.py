@@ -1,0 +1,246 @@
+"""Packing concurrent calls into passes. There is no timer: a pass takes whatever is waiting when the device is free."""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+import torch
+
+from onepass.engine.runner import Engine, Launched, Logits
+from onepass.engine.work import Part, Shared
+from onepass.errors import EngineError, RequestError
+from onepass.prompt.tokens import Segment, Tree
+
+
+class Job:
+    """One tree. Cancelling its future drops the branches that have not started."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.shared = tree, Shared(tree.prefix)
+        self.waiting = deque(tree.branches)
+        self.waiting_tokens = sum([branch.length for branch in tree.branches])
+        self.logits: Logits = {}
+        self.future: Future[Logits] = Future()
+
+    @property
+    def cost(self) -> int:
+        return self.shared.unread + self.waiting_tokens
+
+    @property
+    def least_cost(self) -> int:
+        return self.shared.unread + self.waiting[0].length
+
+    def take(self, room: int) -> tuple[list[Segment], int]:
+        """The next branch and as many more as fit in `room` tokens, and their tokens."""
+        self.tree.started = self.tree.started or time.monotonic()
+        branches = [self.waiting.popleft()]
+        tokens = branches[0].length
+        while self.waiting and tokens + self.waiting[0].length <= room:
+            branches.append(self.waiting.popleft())
+            tokens += branches[-1].length
+        self.waiting_tokens -= tokens
+        return branches, tokens
+
+
+def settle(future: Future[Logits], outcome: Logits | BaseException) -> None:
+    with suppress(InvalidStateError):  # it was cancelled, or has already failed
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+Batch = dict[Job, list[Segment]]
+
+
+class Scheduler:
+    """Each pass serves the oldest job first, so none starves, and fills up with the shortest, so they wait least.
+
+    A worker thread drives the engine. A blocking call that finds it idle drives it itself, and saves two thread wakes.
+    """
+
+    def __init__(self, engine: Engine, pass_tokens: int) -> None:
+        self.engine, self.pass_tokens = engine, pass_tokens
+        self.failure: EngineError | None = None  # once set, every job fails with it
+        self.passes = self.tokens = 0  # totals so far
+        self._queue: list[Job] = []  # jobs with branches left to start, oldest first
+        self._unfinished: set[Future[Logits]] = set()
+        self._driving = False
+        self._progress = 0.0  # when the driver last got something done
+        self._changed = threading.Condition()
+        self._worker = threading.Thread(target=self._work, name="onepass-scheduler", daemon=True)
+        self._worker.start()
+
+    def submit(self, job: Job) -> Future[Logits]:
+        with self._changed:
+            if self.failure:
+                raise EngineError(*self.failure.args)
+            self._queue.append(job)
+            self._track(job)
+            if not self._driving:
+                self._changed.notify()
+        return job.future
+
+    def run(self, job: Job) -> Logits:
+        with self._changed:
+            alone = not (self._driving or self._queue or self.failure) and job.cost <= self.pass_tokens
+            if alone:
+                self._driving, self._progress = True, time.monotonic()
+                self._track(job)
+        try:
+            if not alone:
+                return self.submit(job).result()
+            self._collect(self._launch({job: job.take(self.pass_tokens)[0]}))
+            return job.future.result()
+        finally:
+            job.future.cancel()  # if the caller was interrupted
+            if alone:
+                self._release()
+
+    @property
+    def queued_tokens(self) -> int:
+        with self._changed:
+            return sum([job.cost for job in self._queue])
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the device has been working without finishing a pass, or a layer of a long one."""
+        return time.monotonic() - self._progress if self._driving else 0.0
+
+    def abort(self, reason: str) -> None:
+        """Fail every job, now and from now on."""
+        with self._changed:
+            self.failure = self.failure or EngineError(reason)
+            self._queue.clear()
+            self._changed.notify()
+        for future in self._unfinished.copy():
+            settle(future, EngineError(reason))
+
+    def close(self) -> None:
+        self.abort("the model was closed")
+        if threading.current_thread() is not self._worker:
+            self._worker.join(timeout=5)  # a thread that is inside PyTorch when Python exits aborts the process
+
+    def _track(self, job: Job) -> None:
+        self._unfinished.add(job.future)
+        job.future.add_done_callback(self._unfinished.discard)
+
+    def _release(self) -> None:
+        with self._changed:
+            self._driving = False
+            if self._queue:
+                self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.failure or (self._queue and not self._driving))
+                if self.failure:
+                    return
+                self._driving, self._progress = True, time.monotonic()
+            try:
+                self._drain()
+            except Exception as error:
+                self.abort(f"the scheduler failed: {error!r}")
+            self._release()
+
+    def _drain(self) -> None:
+        running = self._launch(self._fill())
+        while running:
+            # Queue the next pass behind this one only if it is nearly full. A small one is better left to grow.
+            ahead = self.engine.on_gpu and self.queued_tokens >= self.pass_tokens // 2
+            following = self._launch(self._fill(), running) if ahead else []
+            self._collect(running)
+            running = following or self._launch(self._fill())
+
+    def _fill(self, beside: Batch | None = None) -> Batch:
+        """Take the next pass from the queue. One that runs `beside` a long pass is short, and shares no job with it."""
+        with self._changed:
+            self._queue = [job for job in self._queue if not job.future.done()]
+            jobs = [job for job in self._queue if not beside or job not in beside]
+            batch: Batch = {}
+            room = self.pass_tokens
+            if jobs and not beside:
+                oldest = jobs[0]
+                if oldest.least_cost > room:  # it runs alone, and lets short passes in between its layers
+                    batch[oldest], room = oldest.take(room)[0], 0
+                else:
+                    batch[oldest], tokens = oldest.take(room // 2 - oldest.shared.unread)
+                    room -= oldest.shared.unread + tokens
+            for job in sorted(jobs, key=lambda job: job.cost):
+                unread = 0 if job in batch else job.shared.unread
+                if job.waiting and unread + job.waiting[0].length <= room:
+                    branches, tokens = job.take(room - unread)
+                    batch.setdefault(job, []).extend(branches)
+                    room -= unread + tokens
+            self._queue = [job for job in self._queue if job.waiting]
+            return batch
+
+    def _launch(
+        self, batch: Batch, earlier: list[tuple[Batch, Launched]] | None = None, more: bool = False
+    ) -> list[tuple[Batch, Launched]]:
+        """Start a pass. If that fails, start its halves, so that only a branch that cannot run alone fails its job."""
+        batch = {job: branches for job, branches in batch.items() if not job.future.done()}
+        if not batch:
+            return []
+        parts = [Part(job.shared, branches, more or bool(job.waiting)) for job, branches in batch.items()]
+        tokens = sum([part.shared.unread + sum([branch.length for branch in part.branches]) for part in parts])
+
+        def meanwhile() -> None:
+            if all(job.future.done() for job in batch):
+                raise _Abandoned
+            self._progress = time.monotonic()
+            self._collect(earlier or [])
+            self._collect(self._launch(self._fill(beside=batch)))
+
+        try:
+            launched = self.engine.launch(parts, meanwhile if tokens > self.pass_tokens else None)
+            self.passes, self.tokens = self.passes + 1, self.tokens + tokens
+            return [(batch, launched)]
+        except _Abandoned:
+            return []
+        except torch.AcceleratorError as error:
+            self.abort(f"the device failed: {error}")
+            return []
+        except torch.OutOfMemoryError:
+            failure: Exception = RequestError(
+                f"a prompt of {tokens:,} tokens does not fit in the free memory of {self.engine.device}",
+                "out_of_memory",
+            )
+        except Exception as error:
+            failure = EngineError(f"the pass failed: {error!r}")
+            failure.__cause__ = error
+        # Out of the handlers, whose traceback keeps the failed pass's tensors alive.
+        if not (halves := _halve(batch)):
+            settle(next(iter(batch)).future, failure)
+            return []
+        return [*self._launch(halves[0], earlier, more or len(batch) == 1), *self._launch(halves[1], earlier, more)]
+
+    def _collect(self, running: list[tuple[Batch, Launched]]) -> None:
+        """Wait for these passes and hand out their logits, emptying the list."""
+        while running:
+            batch, launched = running.pop(0)
+            try:
+                logits = launched.wait()
+            except RuntimeError as error:  # a fault inside a kernel leaves the device unusable
+                return self.abort(f"the device failed: {error}")
+            self._progress = time.monotonic()
+            for job, branches in batch.items():
+                job.logits.update({branch: logits[branch] for branch in branches})
+                if len(job.logits) == len(job.tree.branches):
+                    settle(job.future, job.logits)
+
+
+class _Abandoned(Exception):
+    """Nobody is waiting for the long pass any more."""
+
+
+def _halve(batch: Batch) -> tuple[Batch, Batch] | None:
+    jobs = list(batch.items())
+    if len(jobs) > 1:
+        return dict(jobs[: len(jobs) // 2]), dict(jobs[len(jobs) // 2 :])
+    [(job, branches)] = jobs
+    middle = len(branches) // 2
+    return ({job: branches[:middle]}, {job: branches[middle:]}) if middle else None
