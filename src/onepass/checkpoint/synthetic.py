@@ -15,7 +15,7 @@ from onepass.checkpoint.config import READOUT_ROWS, Config
 from onepass.model.network import Network
 from onepass.prompt.vocabulary import CONTROL_TOKENS
 
-TEXT_CONFIG = {
+TEXT_CONFIG: dict[str, Any] = {
     "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 96,

@@ -79,7 +79,10 @@ def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
 
     previous, engine.kernels = engine.kernels, Kernels(**{field.name: both(field.name) for field in fields(Kernels)})
     try:
-        _logits(engine, _probe(engine))
+        parts = [part._replace(more=True) for part in _probe(engine)]
+        _logits(engine, parts)
+        if engine.network.config.decision.reads_once:
+            _logits(engine, parts)  # now from the kept prefix
         if engine.network.visual:
             generator = torch.Generator().manual_seed(0)
             pixels = torch.randint(256, (4, 96, 224, 3), dtype=torch.uint8, generator=generator)

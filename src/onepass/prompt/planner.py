@@ -41,7 +41,7 @@ class Plan:
 
 class Planner:
     def __init__(self, config: Config, vocabulary: Vocabulary, limits: MediaLimits, max_length: int | None) -> None:
-        self._config, self.media_limits = config.decision, limits
+        self._config, self.vocabulary, self.media_limits = config.decision, vocabulary, limits
         self._composer = Composer(vocabulary, config.decision.reads_once)
         positions = config.text.max_position_embeddings
         self.long_limit = min(max_length or config.decision.max_length or positions, positions)

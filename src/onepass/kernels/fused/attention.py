@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.kernels.fused import tiles
+from onepass.kernels.fused.rowwise import sigmoid
 from onepass.kernels.fused.tiles import CONTEXT_END, CONTEXT_START, END, READOUT_START, START, find_tile
 from onepass.kernels.layout import Layout
 
@@ -46,7 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout,
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, gate: tl.tensor, out: tl.tensor,
     table: tl.tensor, readouts: tl.tensor, segments: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, gate_stride: tl.tensor,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
     GATE_HEAD_STRIDE: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, HEAD_BLOCK: tl.constexpr, AT_READOUTS: tl.constexpr, CAUSAL: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -59,35 +60,39 @@ def _attend(
     if offset >= pair_count:
         return
     key_head = tl.program_id(1)
-    pairs = offset + tl.arange(0, QUERIES)
-    rows, heads = (first_query + pairs // GROUP).to(tl.int64), key_head * GROUP + pairs % GROUP
+    # Addresses are a 64-bit scalar for the tile plus 32-bit offsets within it, which spares registers.
+    row, pairs = (first_query + offset // GROUP).to(tl.int64), offset % GROUP + tl.arange(0, QUERIES)
+    rows, heads = (pairs // GROUP)[:, None], (key_head * GROUP + pairs % GROUP)[:, None]
     dims = tl.arange(0, HEAD_BLOCK)[None, :]
-    wanted = (pairs < pair_count)[:, None] & (dims < SIZE)
-    queries = tl.load(q + (rows * q_stride + heads * SIZE)[:, None] + dims, mask=wanted, other=0.0)
+    real = (tl.arange(0, QUERIES) < pair_count - offset)[:, None]
+    wanted = real & (dims < SIZE)
+    queries = tl.load(q + row * Q_STRIDE + (rows * Q_STRIDE + heads * SIZE + dims), mask=wanted, other=0.0)
 
     start, end = tl.load(bounds + START), tl.load(bounds + END)
     context_start, context_end = tl.load(bounds + CONTEXT_START), tl.load(bounds + CONTEXT_END)
     if CAUSAL:
-        tokens = tl.load(readouts + rows, mask=pairs < pair_count, other=start) if AT_READOUTS else rows.to(tl.int32)
+        tokens = tl.load(readouts + row + rows, mask=real, other=start) if AT_READOUTS else row.to(tl.int32) + rows
         end = tl.minimum(end, tl.max(tokens) + 1)
     context_blocks = tl.cdiv(context_end - context_start, KEYS)
     steps = tl.arange(0, KEYS)
-    k_cells = steps[:, None] * k_stride + key_head * SIZE + dims
-    v_cells = steps[:, None] * v_stride + key_head * SIZE + dims
+    k_cells = steps[:, None] * K_STRIDE + key_head * SIZE + dims
+    v_cells = steps[:, None] * V_STRIDE + key_head * SIZE + dims
 
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, HEAD_BLOCK], tl.float32)
-    for block in range(context_blocks + tl.cdiv(end - start, KEYS)):
+    blocks = context_blocks + tl.cdiv(end - start, KEYS)
+    tl.assume(blocks > 0)  # a path around the loop would make NVIDIA's assembler serialise the products
+    for block in range(blocks):
         in_context = block < context_blocks
         first_key = tl.where(in_context, context_start + block * KEYS, start + (block - context_blocks) * KEYS)
         left = tl.where(in_context, context_end, end) - first_key
         present = (steps < left)[:, None] & (dims < SIZE)
-        keys = tl.load(k + first_key.to(tl.int64) * k_stride + k_cells, mask=present, other=0.0)
-        values = tl.load(v + first_key.to(tl.int64) * v_stride + v_cells, mask=present, other=0.0)
+        keys = tl.load(k + first_key.to(tl.int64) * K_STRIDE + k_cells, mask=present, other=0.0)
+        values = tl.load(v + first_key.to(tl.int64) * V_STRIDE + v_cells, mask=present, other=0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if CAUSAL:
-            scores = tl.where(in_context | (first_key + steps[None, :] <= tokens[:, None]), scores, float("-inf"))
+            scores = tl.where(in_context | (first_key + steps[None, :] <= tokens), scores, float("-inf"))
         if left < KEYS:
             scores = tl.where(steps[None, :] < left, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
@@ -97,8 +102,9 @@ def _attend(
         total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
         peak = new_peak
 
-    total *= (1.0 / mass)[:, None]
+    result = (total * (1.0 / mass)[:, None]).to(queries.dtype)  # rounding first frees the registers that the gate needs
     if gate is not None:
-        gates = tl.load(gate + (rows * gate_stride + heads * GATE_HEAD_STRIDE)[:, None] + dims, mask=wanted, other=0.0)
-        total *= tl.sigmoid(gates.to(tl.float32))
-    tl.store(out + ((rows * HEADS + heads) * SIZE)[:, None] + dims, total, mask=wanted)
+        gate_cells = rows * GATE_STRIDE + heads * GATE_HEAD_STRIDE + dims
+        gates = tl.load(gate + row * GATE_STRIDE + gate_cells, mask=wanted, other=0.0)
+        result *= sigmoid(gates.to(tl.float32)).to(result.dtype)
+    tl.store(out + row * HEADS * SIZE + ((rows * HEADS + heads) * SIZE + dims), result, mask=wanted)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onepass.kernels import plain
 from onepass.kernels.fused import tiles
-from onepass.kernels.fused.rowwise import silu
+from onepass.kernels.fused.rowwise import exp, sigmoid, silu
 from onepass.kernels.fused.tiles import END, SLOT, START, WIDTH, find_tile
 from onepass.kernels.layout import Layout
 
@@ -61,17 +61,17 @@ def _convolve(
 ) -> tl.tensor:  # fmt: skip
     """SiLU of the causal convolution, for one chunk and some columns. Rows past the segment's end are zero."""
     start, slot = tl.load(bounds + START), tl.load(bounds + SLOT)
-    steps = offset + tl.arange(0, CHUNK)
-    inside = steps < tl.load(bounds + END) - start
+    steps = tl.arange(0, CHUNK)
+    inside = steps < tl.load(bounds + END) - start - offset
     total = tl.zeros([CHUNK, columns.shape[0]], tl.float32)
+    own = projected + (start + offset).to(tl.int64) * STRIDE
     for tap in tl.static_range(TAPS):
-        earlier = steps - (TAPS - 1 - tap)
-        sources = projected + (start + earlier).to(tl.int64) * STRIDE
-        present = inside & (earlier >= 0)
-        if tails is not None:
-            sources = tl.where(earlier >= 0, sources, tails + ((slot + 1) * (TAPS - 1) + earlier) * CHANNELS)
-            present = inside & ((earlier >= 0) | (slot >= 0))
-        rows = tl.load(sources[:, None] + columns[None, :], mask=present[:, None], other=0.0)
+        earlier = offset + steps - (TAPS - 1 - tap)  # from the segment's start
+        cells = steps[:, None] * STRIDE + columns[None, :] - (TAPS - 1 - tap) * STRIDE
+        rows = tl.load(own + cells, mask=(inside & (earlier >= 0))[:, None], other=0.0)
+        if tails is not None and tap < TAPS - 1:
+            tail_cells = ((slot + 1) * (TAPS - 1) + earlier)[:, None] * CHANNELS + columns[None, :]
+            rows += tl.load(tails + tail_cells, mask=(inside & (earlier < 0) & (slot >= 0))[:, None], other=0.0)
         total += rows.to(tl.float32) * tl.load(conv + columns * TAPS + tap).to(tl.float32)[None, :]
     return silu(total)
 
@@ -112,8 +112,8 @@ def _prepare(
     if first >= end:
         return
     steps = tl.arange(0, CHUNK)
-    rows, inside = (first + steps).to(tl.int64), first + steps < end
-    mixed_rows = mixed + rows[:, None] * CHANNELS
+    row, inside = first.to(tl.int64), steps < end - first
+    mixed_rows = mixed + row * CHANNELS + steps[:, None] * CHANNELS
     key_head = tl.program_id(1)
     if key_head >= KEY_HEADS:  # these programs convolve one value head each
         v_columns = 2 * KEY_HEADS * KEY_SIZE + (key_head - KEY_HEADS) * SIZE + tl.arange(0, SIZE)
@@ -136,15 +136,15 @@ def _prepare(
     i, j = steps[:, None], steps[None, :]
     for member in range(HEADS // KEY_HEADS):
         head = key_head * (HEADS // KEY_HEADS) + member
-        gates = projected + rows * STRIDE + CHANNELS + HEADS * SIZE + head
+        gates = projected + (row * STRIDE + CHANNELS + HEADS * SIZE + head) + steps * STRIDE
         a = tl.load(gates, mask=inside, other=0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-        beta = tl.sigmoid(tl.load(gates + HEADS, mask=inside, other=0.0).to(tl.float32))
-        small = tl.exp(-tl.abs(a))  # log(1 + small) loses its digits as small nears zero
+        beta = sigmoid(tl.load(gates + HEADS, mask=inside, other=0.0).to(tl.float32))
+        small = exp(-tl.abs(a))  # log(1 + small) loses its digits as small nears zero
         softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
-        total = tl.cumsum(tl.where(inside, -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus, 0.0))
-        tl.store(decays + rows * HEADS + head, total, mask=inside)
-        between = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
-        cells = matrices + (rows[:, None] * HEADS + head) * 2 * CHUNK + j
+        total = tl.cumsum(tl.where(inside, -exp(tl.load(a_log + head).to(tl.float32)) * softplus, 0.0))
+        tl.store(decays + (row * HEADS + head) + steps * HEADS, total, mask=inside)
+        between = exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+        cells = matrices + (row * HEADS + head) * 2 * CHUNK + (i * HEADS * 2 * CHUNK + j)
         tl.store(cells + CHUNK, qk * between, mask=inside[:, None])
         lower = tl.where(i > j, beta[:, None] * kk * between, 0.0)
         solver = _invert(lower, tl.float32 if dtype == tl.float32 else tl.float16) * beta[None, :]
@@ -193,12 +193,12 @@ def _scan(
         total = tl.load(decays + (row + tl.minimum(steps, last)) * HEADS + head)[None, :]
         whole = tl.load(decays + (row + last) * HEADS + head)
 
-        rounded, from_start = state.to(dtype), tl.exp(total)
+        rounded, from_start = state.to(dtype), exp(total)
         surprise = v.to(tl.float32) - from_start * tl.dot(rounded, tl.trans(k), input_precision="ieee")
         o = from_start * tl.dot(rounded, tl.trans(q), input_precision="ieee")
         written = tl.dot(surprise.to(dtype), tl.trans(solver), input_precision="ieee")
         o = tl.dot(written.to(dtype), tl.trans(scores), o, input_precision="ieee")
-        state = tl.dot((written * tl.exp(whole - total)).to(dtype), k, state * tl.exp(whole), input_precision="ieee")
+        state = tl.dot((written * exp(whole - total)).to(dtype), k, state * exp(whole), input_precision="ieee")
 
         o *= tl.rsqrt(tl.sum(o * o, axis=0, keep_dims=True) / SIZE + EPS) * scale * silu(z.to(tl.float32))
         tl.store(out + row * HEADS * SIZE + value_columns + steps[None, :] * HEADS * SIZE, o, mask=inside[None, :])

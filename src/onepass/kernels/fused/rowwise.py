@@ -1,9 +1,13 @@
 """The kernels that treat each row alone: one read and one write of every value."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def add_norm(
@@ -47,8 +51,19 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)  # unlike `tl.exp`, this spends no instructions on subnormal results
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1.0 + exp(-x))  # half the instructions of a division
+    return root * root
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit
@@ -73,15 +88,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps:
 
 @triton.jit
 def _rotate(
-    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, out: tl.tensor, row_stride: tl.tensor,
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, out: tl.tensor, ROW_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     heads, dims = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
+    dims = tl.broadcast_to(dims, (HEAD_BLOCK, SIZE_BLOCK))  # loads of one shape share a register layout
     inside, turns, is_first = (heads < HEADS) & (dims < SIZE), dims < 2 * PAIRS, dims < PAIRS
     partners = dims + tl.where(is_first, PAIRS, -PAIRS)
-    source = x + row * row_stride + heads * HEAD_STRIDE
+    source = x + row * ROW_STRIDE + heads * HEAD_STRIDE
     own = tl.load(source + dims, mask=inside, other=0.0).to(tl.float32)
     partner = tl.load(source + partners, mask=inside & turns, other=0.0).to(tl.float32)
     angles = row * PAIRS + dims - tl.where(is_first, 0, PAIRS)

@@ -1,0 +1,83 @@
+"""Models of the published shapes with random weights, built in the device's memory."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+
+from onepass import MediaLimits, Model
+from onepass.checkpoint import files
+from onepass.checkpoint.config import Config
+from onepass.checkpoint.synthetic import READ_ONCE, TEXT_CONFIG, random_network
+from onepass.loading import assemble, choose_device
+from onepass.prompt.planner import Planner
+from onepass.prompt.vocabulary import Vocabulary
+
+# hidden, MLP, layers, attention heads, key heads, DeltaNet value heads, then the tower's depth, width, MLP and heads
+SHAPES = {
+    "d3-edge": (1024, 3584, "LLF" * 3 + "FFF", 8, 2, 16, 12, 768, 3072, 12),
+    "d3-lite": (1024, 3584, "LLLF" * 6, 8, 2, 16, 12, 768, 3072, 12),
+    "d3-nano": (2048, 6144, "LLLF" * 6, 8, 2, 16, 24, 1024, 4096, 16),
+    "d3-mini": (2560, 9216, "LLLF" * 8, 16, 4, 32, 24, 1024, 4096, 16),
+    "d3-flash": (4096, 12288, "LLLF" * 8, 16, 4, 32, 27, 1152, 4304, 16),
+    "d3": (5120, 17408, "LLLF" * 16, 24, 4, 48, 27, 1152, 4304, 16),
+}
+SHAPES["d3-turbo"] = SHAPES["d3"]
+TOKENIZER_FILES = [files.TOKENIZER, files.TOKENIZER_CONFIG, files.DECISION_CONFIG]
+
+
+def model_config(shape: str) -> dict[str, Any]:
+    hidden, mlp, layers, heads, key_heads, value_heads, depth, width, tower_mlp, tower_heads = SHAPES[shape]
+    text = TEXT_CONFIG | {
+        "vocab_size": 248320,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": len(layers),
+        "layer_types": ["full_attention" if kind == "F" else "linear_attention" for kind in layers],
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "rope_parameters": TEXT_CONFIG["rope_parameters"] | {"mrope_section": [11, 11, 10]},
+    }
+    vision = {"depth": depth, "hidden_size": width, "intermediate_size": tower_mlp, "num_heads": tower_heads}
+    vision |= {"num_position_embeddings": 2304, "out_hidden_size": hidden}
+    return {"model_type": "qwen3_5", "text_config": text, "vision_config": vision}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
+    parser.add_argument("--tokenizer", type=Path, help="any checkpoint's folder; the default downloads d3-edge's")
+    parser.add_argument("--device", type=choose_device, default="auto")
+
+
+def describe(folder: Path, shape: str, tokenizer: Path | None) -> None:
+    """Write all of a checkpoint but its weights."""
+    source = tokenizer or Path(snapshot_download("vllm-sr/d3-edge", allow_patterns=TOKENIZER_FILES))
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(source / name, folder / name)
+    published = json.loads((source / files.DECISION_CONFIG).read_bytes())
+    decision = {field: published[field] for field in ("format_version", "codes", "token_ids")}
+    decision |= READ_ONCE if shape == "d3-turbo" else {"attention_mode": "noncausal_full_attention"}
+    (folder / files.DECISION_CONFIG).write_text(json.dumps(decision))
+    (folder / files.CONFIG).write_text(json.dumps(model_config(shape)))
+
+
+def build(shape: str, arguments: argparse.Namespace, caches: bool = False) -> Model:
+    with tempfile.TemporaryDirectory() as scratch:
+        describe(Path(scratch), shape, arguments.tokenizer)
+        config = Config.read(Path(scratch))
+        planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
+    network = random_network(config, arguments.device, torch.bfloat16)
+    budget = None if caches else 0
+    model = assemble(shape, network, planner, tower_cache_bytes=budget, prefix_cache_bytes=budget)
+    print(model, flush=True)
+    return model

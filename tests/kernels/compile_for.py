@@ -1,0 +1,57 @@
+"""Compile every kernel of a published shape for a GPU that is not here: compile_for.py cuda|hip ARCH SHARED_BYTES
+
+Prints one line of JSON per kernel. A script of its own, since Triton cannot both interpret and compile in a process.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from onepass.kernels.fused import FUSED, tiles
+from onepass.kernels.layout import TABLE_WIDTH, Layout
+from onepass.kernels.plain import DeltaWeights
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(kernel, grid):
+    def launch(*arguments, **options):
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        print(json.dumps({"name": compiled.name, "shared": compiled.metadata.shared, "hash": compiled.hash}))
+
+    return launch
+
+
+def main(backend, arch, shared_bytes):
+    target = GPUTarget("cuda", int(arch), 32) if backend == "cuda" else GPUTarget("hip", arch, 64)
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    JITFunction.__getitem__ = compile_instead_of_launching
+    tiles.is_roomy = lambda device: int(shared_bytes) >= 227 << 10
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    layout = Layout([], empty(2, TABLE_WIDTH, dtype=torch.int32), empty(2, dtype=torch.int32), 1, branching=True)
+    q, k, angles = empty(64, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
+    FUSED.add_norm(empty(64, 5120), empty(64, 5120), empty(5120), None, 1e-6)
+    FUSED.swiglu(empty(64, 2 * 17408))
+    FUSED.rotate(q, angles, angles, empty(256), 1e-6)
+    for at_readouts in (False, True):
+        FUSED.attend(q, k, k, q, layout, at_readouts)
+    for size in (64, 72):
+        FUSED.attend(*empty(64, 3, 16, size).unbind(1), None, layout)
+    weights = DeltaWeights(empty(10240, 1, 4), empty(48), empty(48), empty(128), 16, 128, 1e-6)
+    FUSED.delta_rule(empty(64, 16480), weights, layout, empty(1, 3, 10240), None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,141 @@
+"""Each Triton kernel against its plain version: in BF16 on a GPU, else in FP32 under Triton's interpreter."""
+
+import pytest
+import torch
+
+from onepass.kernels import PLAIN
+from onepass.kernels.layout import Bounds, Layout
+from onepass.kernels.plain import DeltaWeights
+
+FUSED = pytest.importorskip("onepass.kernels.fused").FUSED
+DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if torch.cuda.is_available() else ("cpu", torch.float32, 2e-5)
+RECALLED_TOKENS = 45
+
+# Lengths and parents. Parent "past" is recalled from an earlier pass; a length of 0 is padding.
+FORESTS = {
+    "one token": [(1, None)],
+    "odd roots": [(67, None), (2, None), (128, None), (31, None), (0, None), (0, None)],
+    "children": [(70, None), (5, None), (1, 0), (66, 1), (2, 0), (0, None)],
+    "recalled": [(9, None), (33, "past"), (3, 0)],
+    "recalled only": [(65, "past"), (2, "past")],
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned():
+    """Fresh buffers hold NaN, so that a cell which is read before it is written spoils the result."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def random(*shape, spread=1.0):
+    return (torch.randn(shape) * spread).to(DEVICE, DTYPE)
+
+
+def exact(value):
+    if isinstance(value, DeltaWeights):
+        return DeltaWeights(*map(exact, value))
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
+def assert_near(actual, expected):
+    assert actual.shape == expected.shape
+    assert (actual.float() - expected).norm() <= TOLERANCE * expected.norm()
+
+
+def compare(name, *arguments, rows=None):
+    actual, expected = getattr(FUSED, name)(*arguments), getattr(PLAIN, name)(*map(exact, arguments))
+    if isinstance(expected, torch.Tensor):
+        actual, expected = [actual], [expected]
+    assert_near(actual[0][:rows], expected[0][:rows])
+    for pair in zip(actual[1:], expected[1:], strict=True):
+        assert_near(*pair)
+
+
+def lay_out(forest, causal=False, padding=7):
+    """The layout, its used tokens and its padded tokens. Each segment's first and last token are read."""
+    used = sum(length for length, _ in forest)
+    branching = any(parent is not None for _, parent in forest)
+    roots = sum(parent is None and (length > 0 or not branching) for length, parent in forest)
+    segments, readouts, start = [], [], 0
+    for length, parent in forest:
+        if parent == "past":
+            context = used + padding, used + padding + RECALLED_TOKENS, roots
+        else:
+            context = (0, 0, -1) if parent is None else (*segments[parent][:2], parent)
+        read = sorted({start, start + length - 1}) if length else []
+        segments.append(Bounds(start, start + length, *context, len(readouts), len(readouts) + len(read)))
+        readouts += read
+        start += length
+    table, readouts = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in (segments, readouts))
+    return Layout(segments, table, readouts, roots, branching, causal), used, used + padding
+
+
+@pytest.mark.parametrize("width", [48, 2560])
+@pytest.mark.parametrize(("update", "bias"), [(False, False), (True, False), (True, True)])
+def test_add_norm(width, update, bias):
+    x = random(5, width) + 0.5
+    compare("add_norm", x, random(5, width) if update else None, random(width), random(width) if bias else None, 1e-6)
+
+
+@pytest.mark.parametrize("width", [96, 3584])
+def test_swiglu(width):
+    compare("swiglu", random(3, 2 * width, spread=3))
+
+
+@pytest.mark.parametrize(("heads", "size", "pairs", "normed"), [(6, 256, 32, True), (3, 72, 36, False)])
+def test_rotate(heads, size, pairs, normed):
+    angles = torch.randn(7, pairs, device=DEVICE) * 10
+    x = random(7, heads, 2, size)[:, :, 0]
+    compare("rotate", x, angles.cos(), angles.sin(), random(size) if normed else None, 1e-6)
+
+
+@pytest.mark.parametrize("forest", FORESTS)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("at_readouts", [False, True])
+def test_attend(forest, causal, at_readouts):
+    layout, used, tokens = lay_out(FORESTS[forest], causal)
+    q = random(len(layout.readouts) if at_readouts else tokens, 6, 256)
+    gate = random(len(q), 6, 2, 256)[:, :, 1]
+    k, v = random(tokens + RECALLED_TOKENS, 2, 2, 256).unbind(1)
+    k[used:tokens] = v[used:tokens] = torch.nan
+    compare("attend", q, k, v, gate, layout, at_readouts, rows=used)
+
+
+@pytest.mark.parametrize("size", [64, 72])
+def test_attend_as_the_tower_does(size):
+    layout, used, tokens = lay_out([(200, None), (12, None)])
+    compare("attend", *random(tokens, 3, 2, size).unbind(1), None, layout, rows=used)
+
+
+def test_attend_finds_its_tile_among_many_segments():
+    layout, used, tokens = lay_out([(1 + i % 3, None) for i in range(131)])
+    compare("attend", *random(tokens, 3, 1, 16).unbind(1), None, layout, rows=used)
+
+
+def delta_inputs(tokens, key_heads, heads, size=128):
+    channels = (2 * key_heads + heads) * size
+    a_log = torch.linspace(-6, 2, heads).to(DEVICE, DTYPE)
+    weights = DeltaWeights(random(channels, 1, 4, spread=0.5), a_log, random(heads), random(size), key_heads, size, 1e-6)
+    return random(tokens, channels + heads * size + 2 * heads), weights
+
+
+@pytest.mark.parametrize("forest", FORESTS)
+@pytest.mark.parametrize(("key_heads", "heads"), [(2, 2), (1, 3)])
+def test_delta_rule(forest, key_heads, heads):
+    layout, used, tokens = lay_out(FORESTS[forest])
+    projected, weights = delta_inputs(tokens, key_heads, heads)
+    projected[used:] = torch.nan
+    tails = random(layout.roots + 1, 3, len(weights.conv)) if layout.branching else None
+    recalled = random(1, heads, 128, 128, spread=0.1).float() if "recalled" in forest else None
+    compare("delta_rule", projected, weights, layout, tails, recalled, rows=used)
+
+
+def test_delta_rule_on_one_repeated_token():
+    """Equal keys, full writes and no decay make the chunk's triangular system as hard as it gets."""
+    layout, _, tokens = lay_out([(130, None)], padding=0)
+    projected, weights = delta_inputs(1, 2, 2)
+    projected[:, -4:] = torch.tensor([-9.0, -9.0, 9.0, 9.0])
+    compare("delta_rule", projected.repeat(tokens, 1), weights, layout, None, None)
