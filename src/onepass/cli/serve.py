@@ -1,12 +1,87 @@
-"""Serve a model over HTTP."""
+"""Serve a model over HTTP, with a playground."""
 
 import argparse
+import logging
+import math
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onepass.cli.options import add_model_arguments
+import onepass
+from onepass.cli.options import add_model_arguments, load_model
+from onepass.errors import OnepassError
+from onepass.server.settings import Limits, Settings
+
+if TYPE_CHECKING:
+    from onepass.api import Model
+
+KEY_VARIABLE = "ONEPASS_API_KEY"
+MAX_FRAME_RATE = 240  # with a video's duration, it bounds the frames to decode
+ENGINE_OPTIONS = {
+    "max_length": "tokens of one prompt (default: the checkpoint's limit)",
+    "pass_tokens": "tokens that a pass is filled to; fewer shorten the wait behind it",
+    "tower_cache_bytes": "memory for encoded images and videos; 0 turns the cache off",
+    "prefix_cache_bytes": "memory for the states of a read-once model; 0 turns the cache off",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    parser.add_argument("--host", default=Settings.host, help="the address to listen on (default %(default)s)")
+    parser.add_argument("--port", type=int, default=Settings.port, help="0 picks a free one (default %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help=f"what callers must send; {KEY_VARIABLE} keeps it out of `ps`")
+    parser.add_argument("--allow-unauthenticated", action="store_true", help="serve beyond loopback without a key")
+    parser.add_argument("--alias", action="append", default=[], metavar="NAME", help="one more name for the model")
+    parser.add_argument("--access-log", action="store_true", help="log each request's id, route, status and time")
+    engine = parser.add_argument_group("engine")
+    for name, meaning in ENGINE_OPTIONS.items():
+        engine.add_argument(_flag(name), type=int, metavar="N", help=meaning)
+    limits = parser.add_argument_group("limits")
+    for limit in fields(Limits):
+        meaning = f"{limit.metadata['help']} (default {limit.default:,})"
+        limits.add_argument(_flag(limit.name), type=limit.type, default=limit.default, metavar="N", help=meaning)
 
 
-run = None
+def run(arguments: argparse.Namespace) -> int:
+    from onepass.server.process import serve
+
+    settings = _settings(arguments)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("onepass.server").setLevel(logging.INFO)
+    logging.getLogger("onepass.access").setLevel(logging.INFO if arguments.access_log else logging.WARNING)
+
+    def load() -> "Model":
+        limits = settings.limits
+        media_limits = onepass.MediaLimits(
+            image_pixels=limits.max_image_pixels,
+            frame_pixels=limits.max_frame_pixels,
+            video_seconds=limits.max_video_seconds,
+            video_frames=math.ceil(limits.max_video_seconds * MAX_FRAME_RATE),
+        )
+        options = {name: getattr(arguments, name) for name in ENGINE_OPTIONS}
+        return load_model(arguments, media_limits=media_limits, **options)
+
+    serve(load, settings)
+    return 0
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    limits = {limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}
+    for name, value in limits.items():
+        if not 0 < value < math.inf:
+            raise OnepassError(f"{_flag(name)} must be a positive number, not {value}")
+    if not 0 <= arguments.port <= 65535:
+        raise OnepassError(f"--port must be from 0 to 65535, not {arguments.port}")
+    key = os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    if key is not None and not (key := key.strip()):  # as a rule, a variable that was never set
+        raise OnepassError(f"the API key is empty; give one, or leave out both --api-key and {KEY_VARIABLE}")
+    hub_names = [] if Path(arguments.model).exists() else [arguments.model]
+    return Settings(
+        arguments.host, arguments.port, key, arguments.allow_unauthenticated, (*hub_names, *arguments.alias),
+        Limits(**limits),
+    )  # fmt: skip
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
