@@ -69,7 +69,8 @@ def write_random_checkpoint(folder: Path, seed: int = 0, **decision: Any) -> Pat
     for name, content in descriptions.items():
         (folder / name).write_text(json.dumps(content))
     network = random_network(Config.read(folder), torch.device("cpu"), torch.bfloat16, seed, spread=0.1)
-    save_file({name: part.clone() for name, part in network.checkpoint_tensors().items()}, folder / files.WEIGHTS)
+    tensors = network.checkpoint_tensors()
+    save_file({name: part.contiguous().clone() for name, part in tensors.items()}, folder / files.WEIGHTS)
     save_file(network.readout.state_dict(), folder / files.READOUT)
     return folder
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -46,8 +46,8 @@ def add_norm(
     return x, (_rms(x, eps) * (1 + weight.float())).to(x.dtype)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
+def swiglu(y: Tensor, gate_up_proj: nn.Module) -> Tensor:
+    gate, up = gate_up_proj(y).chunk(2, dim=-1)
     return F.silu(gate) * up
 
 

@@ -84,14 +84,15 @@ class DeltaNet(nn.Module):
         self.in_proj = MergedLinear(
             config.hidden_size, in_proj_qkv=channels, in_proj_z=width, in_proj_a=heads, in_proj_b=heads
         )
-        self.conv1d = nn.Conv1d(channels, channels, config.linear_conv_kernel_dim, groups=channels, bias=False)
+        taps = torch.empty(config.linear_conv_kernel_dim, 1, channels)  # in memory, each tap is one contiguous row
+        self.conv1d = nn.ParameterDict({"weight": taps.permute(2, 1, 0)})
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.norm = Norm(config.linear_value_head_dim, config.rms_norm_eps)
         self.out_proj = nn.Linear(width, config.hidden_size, bias=False)
 
     def forward(self, y: Tensor, context: Context) -> Tensor:
-        batch, conv = context.batch, self.conv1d.weight
+        batch, conv = context.batch, self.conv1d["weight"]
         projected = self.in_proj(y)
         tails = recalled = None
         if batch.layout.branching:
@@ -119,7 +120,7 @@ class MLP(nn.Module):
     def forward(self, y: Tensor, kernels: Kernels) -> Tensor:
         if len(y) > MLP_SLICE:
             return torch.cat([self(rows, kernels) for rows in y.split(MLP_SLICE)])
-        return self.down_proj(kernels.swiglu(self.gate_up_proj(y)))
+        return self.down_proj(kernels.swiglu(y, self.gate_up_proj))
 
 
 class Layer(nn.Module):

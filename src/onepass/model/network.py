@@ -29,7 +29,7 @@ class Network(nn.Module):
         network.readout.to(getattr(torch, config.decision.readout_dtype))
         for module in network.modules():
             for name, outline in module.named_parameters(recurse=False):
-                storage = torch.empty(outline.shape, dtype=outline.dtype, device=device)
+                storage = torch.empty_strided(outline.shape, outline.stride(), dtype=outline.dtype, device=device)
                 setattr(module, name, nn.Parameter(storage, requires_grad=False))
         return network
 

@@ -7,6 +7,7 @@ never specialised on, so no length or batch size compiles anything. Rows outside
 from onepass.kernels import Kernels
 from onepass.kernels.fused.attention import attend
 from onepass.kernels.fused.delta import delta_rule
-from onepass.kernels.fused.rowwise import add_norm, rotate, swiglu
+from onepass.kernels.fused.rowwise import add_norm, rotate
+from onepass.kernels.fused.swiglu import swiglu
 
 FUSED = Kernels(add_norm, swiglu, rotate, attend, delta_rule)

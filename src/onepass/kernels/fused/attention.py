@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.kernels.fused import tiles
-from onepass.kernels.fused.rowwise import sigmoid
+from onepass.kernels.fused.activations import sigmoid
 from onepass.kernels.fused.tiles import CONTEXT_END, CONTEXT_START, END, READOUT_START, START, find_tile
 from onepass.kernels.layout import Layout
 

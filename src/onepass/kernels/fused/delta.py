@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onepass.kernels import plain
 from onepass.kernels.fused import tiles
-from onepass.kernels.fused.rowwise import exp, sigmoid, silu
+from onepass.kernels.fused.activations import exp, sigmoid, silu
 from onepass.kernels.fused.tiles import END, SLOT, START, WIDTH, find_tile
 from onepass.kernels.layout import Layout
 
@@ -72,7 +72,7 @@ def _convolve(
         if tails is not None and tap < TAPS - 1:
             tail_cells = ((slot + 1) * (TAPS - 1) + earlier)[:, None] * CHANNELS + columns[None, :]
             rows += tl.load(tails + tail_cells, mask=(inside & (earlier < 0) & (slot >= 0))[:, None], other=0.0)
-        total += rows.to(tl.float32) * tl.load(conv + columns * TAPS + tap).to(tl.float32)[None, :]
+        total += rows.to(tl.float32) * tl.load(conv + columns + tap * CHANNELS).to(tl.float32)[None, :]
     return silu(total)
 
 

@@ -1,13 +1,9 @@
 """The kernels that treat each row alone: one read and one write of every value."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def add_norm(
@@ -41,40 +37,6 @@ def _add_norm(
     else:
         row *= 1.0 + scale
     tl.store(normed + cells, row, mask=inside)
-
-
-def swiglu(gate_up: Tensor) -> Tensor:
-    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 2048
-    out = gate_up.new_empty(rows, width)
-    _swiglu[(rows * triton.cdiv(width, block),)](gate_up, out, width, block, num_warps=4)
-    return out
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * LOG2_E)  # unlike `tl.exp`, this spends no instructions on subnormal results
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1.0 + exp(-x))  # half the instructions of a division
-    return root * root
-
-
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x * sigmoid(x)
-
-
-@triton.jit
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    blocks = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Tensor:
