@@ -3,7 +3,7 @@
 import logging
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-DECOMPRESSORS = {b"gzip": partial(zlib.decompressobj, zlib.MAX_WBITS | 16), b"zstd": zstd.ZstdDecompressor}
+DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    b"gzip": partial(zlib.decompressobj, zlib.MAX_WBITS | 16),
+    b"zstd": zstd.ZstdDecompressor,
+}
 # `curl -d` labels its body as a form, and `fetch` as plain text.
 JSON_TYPES = (b"application/json", b"", b"application/x-www-form-urlencoded", b"text/plain")
 SLICE_BYTES = 256 << 10  # the multipart parser holds the GIL for one slice at a time

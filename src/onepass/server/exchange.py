@@ -46,7 +46,8 @@ class Exchange:
 
     async def read(self, limit: int, ticket: Ticket) -> list[bytes]:
         """The body in pieces, since joining a large one is work for a thread."""
-        chunks, size, stated = [], 0, int(self.headers.get(b"content-length", 0))
+        chunks: list[bytes] = []
+        size, stated = 0, int(self.headers.get(b"content-length", 0))
         while max(size, stated) <= limit:
             if self.received:
                 return chunks
