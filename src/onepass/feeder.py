@@ -74,7 +74,9 @@ class Feeder:
 
         outcome.add_done_callback(drop)
         try:
-            with closing(decode(list(undecoded))) as decoded:
+            with closing(
+                decode(list(undecoded), self._engine.stage_pixels if self._engine.graphs else None)
+            ) as decoded:
                 while blocked:
                     if outcome.cancelled():
                         raise CancelledError
@@ -82,8 +84,7 @@ class Feeder:
                     job = next((job for job in blocked if pending.isdisjoint(job.shared.sights.values())), None)
                     if job is None:
                         visual, pixels = next(decoded)
-                        with self._engine.on_device():
-                            undecoded.pop(visual).pixels = pixels.pin_memory() if self._engine.on_gpu else pixels
+                        undecoded.pop(visual).pixels = pixels
                         continue
                     blocked.remove(job)
                     running.append(self._scheduler.submit(job))
@@ -106,7 +107,9 @@ class Feeder:
             visuals = [span.visual for segment in segments for span in segment.media()]
             for visual in visuals:
                 if visual.key not in sights:
-                    sights[visual.key] = Sight(visual.key, embeddings=self._engine.tower_cache.get(visual.key))
+                    sights[visual.key] = Sight(
+                        visual.key, visual.size, embeddings=self._engine.tower_cache.get(visual.key)
+                    )
                     if sights[visual.key].embeddings is None:
                         undecoded[visual] = sights[visual.key]
             job.shared.sights = {visual: sights[visual.key] for visual in visuals}

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from onepass.kernels.fused import FUSED, tiles
+from onepass.kernels.fused.swiglu import gated_product
 from onepass.kernels.layout import TABLE_WIDTH, Layout
 from onepass.kernels.plain import DeltaWeights
 
@@ -41,15 +42,18 @@ def main(backend, arch, shared_bytes):
         return torch.empty(shape, dtype=dtype)
 
     layout = Layout([], empty(2, TABLE_WIDTH, dtype=torch.int32), empty(2, dtype=torch.int32), 1, branching=True)
-    q, k, angles = empty(64, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
+    q, k, angles = empty(640, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
     FUSED.add_norm(empty(64, 5120), empty(64, 5120), empty(5120), None, 1e-6)
-    FUSED.swiglu(empty(64, 2 * 17408))
+    FUSED.swiglu(empty(64, 8), lambda y: empty(64, 2 * 17408))
+    if tiles.is_roomy(None):
+        gated_product(empty(64, 5120), empty(2 * 17408, 5120), 132)
+    FUSED.resize(empty(9, 9, 4, dtype=torch.uint8), 32, 32)
     FUSED.rotate(q, angles, angles, empty(256), 1e-6)
     for at_readouts in (False, True):
         FUSED.attend(q, k, k, q, layout, at_readouts)
     for size in (64, 72):
         FUSED.attend(*empty(64, 3, 16, size).unbind(1), None, layout)
-    weights = DeltaWeights(empty(10240, 1, 4), empty(48), empty(48), empty(128), 16, 128, 1e-6)
+    weights = DeltaWeights(empty(4, 1, 10240).permute(2, 1, 0), empty(48), empty(48), empty(128), 16, 128, 1e-6)
     FUSED.delta_rule(empty(64, 16480), weights, layout, empty(1, 3, 10240), None)
 
 

@@ -82,7 +82,27 @@ def test_add_norm(width, update, bias):
 
 @pytest.mark.parametrize("width", [96, 3584])
 def test_swiglu(width):
-    compare("swiglu", random(3, 2 * width, spread=3))
+    linear = torch.nn.Linear(40, 2 * width, bias=False, device=DEVICE, dtype=DTYPE).requires_grad_(False)
+    y = random(3, 40, spread=3)
+    assert_near(FUSED.swiglu(y, linear), PLAIN.swiglu(y.float(), linear.float()))
+
+
+@pytest.mark.parametrize("rows", [1, 2200])
+def test_swiglu_as_an_epilogue(rows):
+    from onepass.kernels.fused.swiglu import gated_product
+
+    y, weight = random(rows, 72), random(2 * 136, 72, spread=0.3)
+    assert_near(gated_product(y, weight, programs=5), PLAIN.swiglu(y.float(), lambda y: y @ weight.float().T))
+
+
+@pytest.mark.parametrize("depth", [3, 4])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [((1, 1), (32, 32)), ((75, 41), (32, 32)), ((32, 33), (32, 64)), ((9, 900), (32, 32)), ((32, 32), (32, 32))],
+)
+def test_resize_is_exact(source, target, depth):
+    pixels = torch.randint(256, (*source, depth), dtype=torch.uint8).to(DEVICE)
+    assert torch.equal(FUSED.resize(pixels, *target), PLAIN.resize(pixels[..., :3].contiguous(), *target))
 
 
 @pytest.mark.parametrize(("heads", "size", "pairs", "normed"), [(6, 256, 32, True), (3, 72, 36, False)])
@@ -118,7 +138,9 @@ def test_attend_finds_its_tile_among_many_segments():
 def delta_inputs(tokens, key_heads, heads, size=128):
     channels = (2 * key_heads + heads) * size
     a_log = torch.linspace(-6, 2, heads).to(DEVICE, DTYPE)
-    weights = DeltaWeights(random(channels, 1, 4, spread=0.5), a_log, random(heads), random(size), key_heads, size, 1e-6)
+    weights = DeltaWeights(
+        random(channels, 1, 4, spread=0.5), a_log, random(heads), random(size), key_heads, size, 1e-6
+    )
     return random(tokens, channels + heads * size + 2 * heads), weights
 
 

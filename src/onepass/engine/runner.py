@@ -63,6 +63,11 @@ class Engine:
         keys_and_values = 2 * prefix_tokens * text.num_key_value_heads * text.head_dim * item
         return attending * keys_and_values + (len(text.layer_types) - attending) * state
 
+    def stage_pixels(self, *shape: int) -> Tensor:
+        """Host memory that the GPU can read while the host goes on."""
+        with self.on_device():
+            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
     def launch(self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None) -> Launched:
         """`meanwhile` is called between the layers of a pass too long for a graph, and may launch other passes."""
         with torch.inference_mode(), self.on_device():
@@ -139,17 +144,21 @@ class Engine:
         waiting = [(sight, sight.pixels) for sight in dict.fromkeys(sights) if sight.pixels is not None]
         pace = self._between_layers(meanwhile)
         while waiting:
-            totals = np.cumsum([pixels.numel() // 3 for _, pixels in waiting])
+            totals = np.cumsum([len(pixels) * sight.size[0] * sight.size[1] for sight, pixels in waiting])
             count = max(1, int((totals <= TOWER_PIXELS).sum()))
             batch, waiting = waiting[:count], waiting[count:]
             assert self.network.visual
             with self._own_precision():
-                outputs = self.network.visual([self._upload(pixels) for _, pixels in batch], self.kernels)
+                outputs = self.network.visual([self._fit(pixels, sight.size) for sight, pixels in batch], self.kernels)
             for (sight, _), embeddings in zip(batch, outputs, strict=True):
                 sight.pixels, sight.embeddings = None, embeddings.clone()  # a view would keep the whole batch alive
                 self.tower_cache.put(sight.key, sight.embeddings)
             if pace:
                 pace()
+
+    def _fit(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
+        pixels = self._upload(pixels)
+        return pixels if pixels.shape[1:] == (*size, 3) else self.kernels.resize(pixels[0], *size)[None]
 
     def _place_media(self, packing: Packing, embeddings: Tensor) -> None:
         for row, span, sight in packing.media:

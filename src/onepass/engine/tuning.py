@@ -79,30 +79,32 @@ def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
 
     previous, engine.kernels = engine.kernels, Kernels(**{field.name: both(field.name) for field in fields(Kernels)})
     try:
-        parts = [part._replace(more=True) for part in _probe(engine)]
-        _logits(engine, parts)
-        if engine.network.config.decision.reads_once:
-            _logits(engine, parts)  # now from the kept prefix
+        for length in (37, 1031):  # kernels take other tiles on large passes
+            parts = [part._replace(more=True) for part in _probe(engine, length)]
+            _logits(engine, parts)
+            if engine.network.config.decision.reads_once:
+                _logits(engine, parts)  # now from the kept prefix
         if engine.network.visual:
             generator = torch.Generator().manual_seed(0)
             pixels = torch.randint(256, (4, 96, 224, 3), dtype=torch.uint8, generator=generator)
             with torch.inference_mode(), engine.on_device():
+                both("resize")(pixels[0].to(engine.device), 64, 96)
                 engine.network.visual([pixels[:1].to(engine.device), pixels.to(engine.device)], engine.kernels)
     finally:
         engine.kernels = previous
     return gaps
 
 
-def _probe(engine: Engine) -> list[Part]:
-    """A small pass of random tokens, with lengths that fill no tile exactly."""
+def _probe(engine: Engine, length: int = 37) -> list[Part]:
+    """A pass of random tokens, with lengths that fill no tile exactly."""
     config, random = engine.network.config, np.random.default_rng(0)
 
     def segment(length: int, position: int = 0, readouts: tuple[int, ...] = (-1,)) -> Segment:
         return Segment([Span(random.integers(config.text.vocab_size, size=length, dtype=np.int32))], position, readouts)
 
     if config.decision.reads_once:
-        return [Part(Shared(segment(133, readouts=())), [segment(37, 133), segment(71, 133, (-4, -1))])]
-    return [Part(Shared(None), [segment(133), segment(71)])]
+        return [Part(Shared(segment(67, readouts=())), [segment(length, 67), segment(19, 67, (-4, -1))])]
+    return [Part(Shared(None), [segment(length), segment(85)])]
 
 
 def _logits(engine: Engine, parts: list[Part]) -> Tensor:

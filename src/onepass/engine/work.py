@@ -16,7 +16,8 @@ class Sight:
     """One medium on its way through the tower: first pixels, then embeddings, so that it is encoded once."""
 
     key: bytes
-    pixels: Tensor | None = None  # uint8 [frames, H, W, 3], on the host
+    size: tuple[int, int]  # the height and width that the tower sees
+    pixels: Tensor | None = None  # on the host, as `media.decode` gives them
     embeddings: Tensor | None = None  # [tokens, hidden], on the device
 
 

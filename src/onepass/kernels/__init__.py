@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from onepass.kernels import plain
+from onepass.kernels.resize import resize
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Kernels:
     rotate: Callable[..., Tensor]
     attend: Callable[..., Tensor]
     delta_rule: Callable[..., tuple[Tensor, Tensor]]
+    resize: Callable[..., Tensor]
 
 
-PLAIN = Kernels(plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule)
+PLAIN = Kernels(plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule, resize)

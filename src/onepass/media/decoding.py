@@ -1,7 +1,7 @@
 """From visuals to their pixels, decoding each medium once."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -15,12 +15,18 @@ from onepass.media.visual import Visual
 from onepass.media.workers import lanes_for, map_ahead
 
 _LETTERBOX_GREY = 238
+_STAGED_PIXELS = 16_000_000  # a 12 MP phone photo fits in 64 MB of pinned memory
 
 Decoded = tuple[Visual, torch.Tensor]
+Stage = Callable[..., torch.Tensor]  # a shape to an empty uint8 tensor on the host
 
 
-def decode(visuals: Sequence[Visual]) -> Generator[Decoded]:
-    """Yields each visual once with its pixels, uint8 [frames, H, W, 3]: the images, then one video after another."""
+def decode(visuals: Sequence[Visual], stage: Stage | None = None) -> Generator[Decoded]:
+    """Yields each visual once with its pixels, uint8 [frames, H, W, 3]: the images, then one video after another.
+
+    A caller that resizes on a GPU gives `stage`, and gets the pixels in its tensors. A picture then comes as it was
+    stored, for `Kernels.resize`, unless it is huge or letterboxed.
+    """
     pictures: dict[Picture, list[Visual]] = defaultdict(list)
     clips: dict[Clip, list[Visual]] = defaultdict(list)
     for visual in dict.fromkeys(visuals):
@@ -29,21 +35,30 @@ def decode(visuals: Sequence[Visual]) -> Generator[Decoded]:
         else:
             clips[visual.origin].append(visual)
     lanes = lanes_for(len(pictures), max((picture.size.pixels for picture in pictures), default=1))
-    for decoded in map_ahead(lambda picture: _decode_picture(picture, pictures[picture]), pictures, lanes):
+    for decoded in map_ahead(lambda picture: _decode_picture(picture, pictures[picture], stage), pictures, lanes):
         yield from decoded
     for clip, of_clip in clips.items():
-        yield from _decode_clip(clip, of_clip)
+        yield from _decode_clip(clip, of_clip, stage or _allocate)
 
 
-def _decode_picture(picture: Picture, visuals: list[Visual]) -> list[Decoded]:
-    original = picture.read()
-    fitted = resize(original, fit_image(picture.size))
+def _allocate(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device="cpu")
+
+
+def _decode_picture(picture: Picture, visuals: list[Visual], stage: Stage | None) -> list[Decoded]:
+    fitted, allocate = fit_image(picture.size), stage or _allocate
+    as_stored = stage and picture.size.pixels <= _STAGED_PIXELS and [visual.size for visual in visuals] == [fitted]
+    if as_stored and picture.read_into:
+        out = allocate(1, *picture.size, 4)
+        picture.read_into(out.numpy()[0])
+        return [(visuals[0], out)]
+    pixels = picture.read() if as_stored else resize(picture.read(), fitted)
     decoded = []
     for visual in visuals:
-        pixels = fitted
-        if fitted is original or fitted.shape[:2] != visual.size:  # the original is read-only, or the caller's
-            pixels = _centred(fitted, visual.size)
-        decoded.append((visual, torch.from_numpy(np.ascontiguousarray(pixels))[None]))
+        shown = pixels if visual.size == fitted else _centred(pixels, visual.size)
+        out = allocate(1, *shown.shape)
+        out.numpy()[0] = shown
+        decoded.append((visual, out))
     return decoded
 
 
@@ -52,18 +67,18 @@ def _centred(pixels: Pixels, size: Size) -> Pixels:
     return np.pad(pixels, margins, constant_values=_LETTERBOX_GREY)
 
 
-def _decode_clip(clip: Clip, visuals: list[Visual]) -> Iterator[Decoded]:
+def _decode_clip(clip: Clip, visuals: list[Visual], allocate: Stage) -> Iterator[Decoded]:
     """One sweep. Each frame is copied into its slots as it arrives, so only unfinished visuals take memory."""
     slots: dict[int, list[tuple[Visual, int]]] = defaultdict(list)
     for visual in visuals:
         for slot, frame in enumerate(visual.frames):
             slots[frame].append((visual, slot))
-    unfinished: dict[Visual, Pixels] = {}
+    unfinished: dict[Visual, torch.Tensor] = {}
     with closing(clip.read({frame: {visual.size for visual, _ in uses} for frame, uses in slots.items()})) as frames:
         for frame, resized in frames:
             for visual, slot in slots[frame]:
                 if slot == 0:
-                    unfinished[visual] = np.empty((len(visual.frames), *visual.size, 3), np.uint8)
-                unfinished[visual][slot] = resized[visual.size]
+                    unfinished[visual] = allocate(len(visual.frames), *visual.size, 3)
+                unfinished[visual].numpy()[slot] = resized[visual.size]
                 if slot == len(visual.frames) - 1:
-                    yield visual, torch.from_numpy(unfinished.pop(visual))
+                    yield visual, unfinished.pop(visual)

@@ -60,6 +60,7 @@ class Picture:
     size: Size
     digest: bytes
     read: Callable[[], Pixels]
+    read_into: Callable[[Pixels], None] | None = None  # fills [H, W, 4] with no copy, where the file allows
 
 
 def open_picture(medium: ImageInput, gate: Gate) -> Picture:
@@ -96,12 +97,23 @@ def _from_source(source: Source, gate: Gate) -> Picture:
         turn = _exif_turn(image)
     size = turned_size(Size(image.height, image.width), turn)
     gate.check_size(size)
-    return Picture(size, source.digest(), partial(_read_pixels, source, turn, gate))
+    as_stored = image.format == "JPEG" and image.mode == "RGB" and turn is None
+    read_into = partial(_read_into, source, gate) if as_stored else None
+    return Picture(size, source.digest(), partial(_read_pixels, source, turn, gate), read_into)
 
 
 def _read_pixels(source: Source, turn: Transpose | None, gate: Gate) -> Pixels:
     with gate.reading(), source.open() as file:
         return visible_pixels(_read_header(file, gate), turn)
+
+
+def _read_into(source: Source, gate: Gate, out: Pixels) -> None:
+    """Pillow keeps RGB in four bytes a pixel, and decodes into the memory that an image already has."""
+    with gate.reading(), source.open() as file:
+        image = _read_header(file, gate)
+        image.im = memory = PIL.Image.frombuffer("RGBX", image.size, out, "raw", "RGBX", 0, 1).im
+        image.load()
+    assert image.im is memory, "Pillow decoded the picture somewhere else"
 
 
 def _read_header(file: BinaryIO, gate: Gate) -> PIL.Image.Image:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import Transpose
 
+from onepass.kernels import PLAIN
 from onepass.media.geometry import Size
 
 Pixels = NDArray[np.uint8]
@@ -17,13 +18,11 @@ _SWAPS_SIDES = (Transpose.TRANSPOSE, Transpose.TRANSVERSE, Transpose.ROTATE_90, 
 
 
 def resize(pixels: Pixels, size: Size) -> Pixels:
-    """The checkpoints' filter: antialiased bicubic in uint8. Returns `pixels` itself when it has that size."""
+    """Returns `pixels` itself when it has that size."""
     if pixels.shape[:2] == size:
         return pixels
-    # DLPack shares a read-only array, as Pillow's are, without a warning. Channels-last selects the SIMD kernel.
-    batch = torch.from_dlpack(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, size, mode="bicubic", antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+    # DLPack shares a read-only array, as Pillow's are, without a warning.
+    return PLAIN.resize(torch.from_dlpack(np.ascontiguousarray(pixels)), *size).numpy()
 
 
 def turned_size(size: Size, turn: Transpose | None) -> Size:

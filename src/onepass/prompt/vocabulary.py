@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer, set up as its own runtime has it, except that text never becomes a control token."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -26,7 +27,34 @@ SPLIT_PATTERN = (
 # Places where that pattern always splits, whatever surrounds them, and that no added token spans.
 SAFE_CUT = re.compile(r"(?<=[A-Za-z0-9])(?= )|(?<=\n)(?=[^\W\d_])")
 PIECE_CHARACTERS = 4096  # long texts are tokenized in pieces of about this size, in parallel
-SERIAL_CHARACTERS = 1000  # below this, waking the tokenizer's threads costs more than they save
+ASCII_WORDS = re.compile(
+    SPLIT_PATTERN.replace(r"\p{L}+", "[A-Za-z]+")
+    .replace(r"\p{L}", "A-Za-z")
+    .replace(r"|\p{N}|", "|[0-9]|")
+    .replace(r"\p{N}", "0-9"),
+    re.ASCII,
+)
+REMEMBERED_WORDS = 100_000
+LONGEST_REMEMBERED_WORD = 32
+
+
+class _WordIds(dict[str, bytes]):
+    """The int32 ids of each word. The tokenizer has such a table too, but spends microseconds a word before using it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._model, self._byte_level = (
+            tokenizer.model,
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        )
+
+    def __missing__(self, word: str) -> bytes:
+        [(spelling, _)] = self._byte_level.pre_tokenize_str(word)
+        ids = array("i", [token.id for token in self._model.tokenize(spelling)]).tobytes()
+        if len(self) >= REMEMBERED_WORDS:
+            self.clear()
+        if len(word) <= LONGEST_REMEMBERED_WORD:
+            self[word] = ids
+        return ids
 
 
 class Vocabulary:
@@ -54,13 +82,25 @@ class Vocabulary:
                 raise ValueError(f"it has more tokens than the `vocab_size` of {files.CONFIG}")
             if list(map(tokenizer.token_to_id, config.decision.codes)) != config.decision.token_ids:
                 raise ValueError(f"it disagrees with the `codes` and `token_ids` of {files.DECISION_CONFIG}")
+        self._word_ids = _WordIds(tokenizer)
+        self._added_token = re.compile("|".join(re.escape(token.content) for token in added.values()))
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        if sum(map(len, texts)) < SERIAL_CHARACTERS:
-            return [np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32) for text in texts]
-        pieces = [list(_cut(text)) for text in texts]
-        encoded = iter(self._tokenizer.encode_batch_fast(list(chain(*pieces)), add_special_tokens=False))
-        return [np.fromiter(chain.from_iterable(next(encoded).ids for _ in own), np.int32) for own in pieces]
+        """Short ASCII texts go word by word through a table. The tokenizer takes the rest, as one batch."""
+        ids: dict[str, Ids] = {}
+        pieces: dict[str, list[str]] = {}
+        for text in texts:
+            if len(text) <= PIECE_CHARACTERS and text.isascii() and not self._added_token.search(text):
+                ids[text] = np.frombuffer(
+                    b"".join(map(self._word_ids.__getitem__, ASCII_WORDS.findall(text))), np.int32
+                )
+            else:
+                pieces[text] = list(_cut(text))
+        if pieces:
+            encoded = iter(self._tokenizer.encode_batch_fast(list(chain(*pieces.values())), add_special_tokens=False))
+            for text, own in pieces.items():
+                ids[text] = np.fromiter(chain.from_iterable(next(encoded).ids for _ in own), np.int32)
+        return [ids[text] for text in texts]
 
     def literal(self, *parts: str) -> Ids:
         """Our own wording, in which a part may be a control token. Each part is tokenized alone."""

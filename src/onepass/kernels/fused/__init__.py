@@ -5,9 +5,6 @@ never specialised on, so no length or batch size compiles anything. Rows outside
 """
 
 from onepass.kernels import Kernels
-from onepass.kernels.fused.attention import attend
-from onepass.kernels.fused.delta import delta_rule
-from onepass.kernels.fused.rowwise import add_norm, rotate
-from onepass.kernels.fused.swiglu import swiglu
+from onepass.kernels.fused import attention, delta, resize, rowwise, swiglu
 
-FUSED = Kernels(add_norm, swiglu, rotate, attend, delta_rule)
+FUSED = Kernels(rowwise.add_norm, swiglu.swiglu, rowwise.rotate, attention.attend, delta.delta_rule, resize.resize)

@@ -12,6 +12,8 @@ from onepass.kernels.fused.activations import sigmoid
 from onepass.kernels.fused.tiles import CONTEXT_END, CONTEXT_START, END, READOUT_START, START, find_tile
 from onepass.kernels.layout import Layout
 
+FEW_QUERIES = 3072  # tokens times heads; up to here, small tiles spread the work over more of the card
+
 
 class Tiling(NamedTuple):
     queries: int
@@ -24,8 +26,8 @@ def choose_tiling(head_block: int, few_queries: bool, roomy: bool) -> Tiling:
     if not roomy:
         return Tiling(32, 32, 4, 1) if head_block > 128 else Tiling(64, 64, 4, 1)
     if head_block > 128:
-        return Tiling(64, 64, 4, 2) if few_queries else Tiling(128, 64, 8, 2)
-    return Tiling(128, 128, 8, 3) if head_block > 64 else Tiling(128, 64, 4, 3)
+        return Tiling(16, 64, 4, 2) if few_queries else Tiling(128, 64, 8, 2)
+    return Tiling(128, 64, 8, 3)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout, at_readouts: bool = False) -> Tensor:
@@ -33,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout,
     key_heads, segments = k.shape[1], len(layout.table)
     group, head_block = heads // key_heads, triton.next_power_of_2(size)
     out = q.new_empty(rows, heads * size)
-    tiling = choose_tiling(head_block, at_readouts, tiles.is_roomy(q.device))
+    tiling = choose_tiling(head_block, at_readouts or rows * heads <= FEW_QUERIES, tiles.is_roomy(q.device))
     _attend[(tiles.tile_count(rows * group, segments, tiling.queries), key_heads)](
         q, k, v, gate, out, layout.table, layout.readouts, segments,
         q.stride(0), k.stride(0), v.stride(0), *((0, 0) if gate is None else gate.stride()[:2]),

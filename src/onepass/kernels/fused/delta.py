@@ -1,8 +1,8 @@
-"""Gated DeltaNet in two kernels. `plain._scan` has the same algebra.
+"""Gated DeltaNet in three kernels, with the algebra of the plain version.
 
-`_prepare` does all that a chunk can do without the state, for all chunks at once: convolution, SiLU, L2 norm, gates,
-and two CHUNK x CHUNK matrices per head. `_scan` walks each segment's chunks with the state in registers, and ends
-with the gated norm.
+`_convolve` does the convolution, SiLU and L2 norm. `_solve` does all that a chunk can do without the state, for all
+chunks at once: the gates, and two CHUNK x CHUNK matrices per head. `_scan` walks each segment's chunks with the state
+in registers, and ends with the gated norm. Fusing the first two is slower: the code outgrows the instruction cache.
 """
 
 import torch
@@ -16,10 +16,12 @@ from onepass.kernels.fused.activations import exp, sigmoid, silu
 from onepass.kernels.fused.tiles import END, SLOT, START, WIDTH, find_tile
 from onepass.kernels.layout import Layout
 
-CHUNK = tl.constexpr(plain.CHUNK)
-CHUNK_BITS = tl.constexpr(plain.CHUNK.bit_length() - 1)
+CHUNK = tl.constexpr(64)
+CHUNK_BITS = tl.constexpr(CHUNK.value.bit_length() - 1)
 L2_EPS = tl.constexpr(plain.L2_EPS)
-PREPARE_OPTIONS = {"num_warps": 4, "num_stages": 1}
+CONV_TOKENS, CONV_HEADS = 8, 8
+CONV_OPTIONS = {"num_warps": 4}
+SOLVE_OPTIONS = {"num_warps": 4}
 SCAN_OPTIONS = {"num_warps": 8, "num_stages": 2}
 
 
@@ -32,11 +34,16 @@ def delta_rule(
     shape = projected.stride(0), channels, weights.key_heads, weights.key_size, heads, size
 
     mixed = projected.new_empty(tokens, channels)
-    matrices = projected.new_empty(tokens, heads, 2, plain.CHUNK)  # a row of the solver, then a row of the scores
+    matrices = projected.new_empty(tokens, heads, 2, CHUNK.value)  # a row of the solver, then a row of the scores
     decays = projected.new_empty(tokens, heads, dtype=torch.float32)  # logarithms, summed from the chunk's start
-    _prepare[(tiles.tile_count(tokens, segments, plain.CHUNK), weights.key_heads + heads)](
-        projected, tails, weights.conv, weights.a_log, weights.dt_bias, mixed, matrices, decays,
-        layout.table, segments, taps, weights.key_size**-0.5, *shape, **PREPARE_OPTIONS,
+    blocks = triton.cdiv(channels, CONV_HEADS * weights.key_size)
+    _convolve[(tiles.tile_count(tokens, segments, CONV_TOKENS) * blocks,)](
+        projected, tails, weights.conv, mixed, layout.table, segments, taps, weights.conv.stride(2),
+        weights.conv.stride(0), weights.key_size**-0.5, CONV_TOKENS, CONV_HEADS, *shape[:4], **CONV_OPTIONS,
+    )  # fmt: skip
+    _solve[(tiles.tile_count(tokens, segments, CHUNK.value) * heads,)](
+        projected, mixed, weights.a_log, weights.dt_bias, matrices, decays, layout.table, segments, *shape,
+        **SOLVE_OPTIONS,
     )  # fmt: skip
 
     out = projected.new_empty(tokens, heads * size)
@@ -54,31 +61,42 @@ def delta_rule(
     return out, states
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["segments"])
 def _convolve(
-    projected: tl.tensor, tails: tl.tensor, conv: tl.tensor, bounds: tl.tensor, offset: tl.tensor, columns: tl.tensor,
-    TAPS: tl.constexpr, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """SiLU of the causal convolution, for one chunk and some columns. Rows past the segment's end are zero."""
-    start, slot = tl.load(bounds + START), tl.load(bounds + SLOT)
-    steps = tl.arange(0, CHUNK)
-    inside = steps < tl.load(bounds + END) - start - offset
-    total = tl.zeros([CHUNK, columns.shape[0]], tl.float32)
-    own = projected + (start + offset).to(tl.int64) * STRIDE
+    projected: tl.tensor, tails: tl.tensor, conv: tl.tensor, mixed: tl.tensor, table: tl.tensor, segments: tl.tensor,
+    TAPS: tl.constexpr, TAP_STRIDE: tl.constexpr, CHANNEL_STRIDE: tl.constexpr, QUERY_SCALE: tl.constexpr,
+    TOKENS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread keeps its channels for TOKENS tokens, so each row is loaded once and the window slides in registers."""
+    blocks: tl.constexpr = (CHANNELS + HEAD_BLOCK * KEY_SIZE - 1) // (HEAD_BLOCK * KEY_SIZE)
+    bounds, offset = find_tile(table, segments, tl.program_id(0) // blocks, START, 1, TOKENS)
+    first, end, slot = tl.load(bounds + START) + offset, tl.load(bounds + END), tl.load(bounds + SLOT)
+    if first >= end:
+        return
+    heads = tl.program_id(0) % blocks * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # of q, then k, then v
+    columns = heads * KEY_SIZE + tl.arange(0, KEY_SIZE)[None, :]
+    inside, row = columns < CHANNELS, first.to(tl.int64)
+
+    window, weights = (), ()  # type: ignore[var-annotated]
+    for step in tl.static_range(1 - TAPS, TOKENS):
+        present = inside & (offset + step >= 0) & (first + step < end)
+        x = tl.load(projected + (row + step) * STRIDE + columns, mask=present, other=0.0)
+        if tails is not None and step < 0:
+            inherited = inside & (offset == 0) & (slot >= 0)
+            x += tl.load(tails + ((slot + 1) * (TAPS - 1) + step) * CHANNELS + columns, mask=inherited, other=0.0)
+        window += (x,)
     for tap in tl.static_range(TAPS):
-        earlier = offset + steps - (TAPS - 1 - tap)  # from the segment's start
-        cells = steps[:, None] * STRIDE + columns[None, :] - (TAPS - 1 - tap) * STRIDE
-        rows = tl.load(own + cells, mask=(inside & (earlier >= 0))[:, None], other=0.0)
-        if tails is not None and tap < TAPS - 1:
-            tail_cells = ((slot + 1) * (TAPS - 1) + earlier)[:, None] * CHANNELS + columns[None, :]
-            rows += tl.load(tails + tail_cells, mask=(inside & (earlier < 0) & (slot >= 0))[:, None], other=0.0)
-        total += rows.to(tl.float32) * tl.load(conv + columns + tap * CHANNELS).to(tl.float32)[None, :]
-    return silu(total)
+        weights += (tl.load(conv + tap * TAP_STRIDE + columns * CHANNEL_STRIDE, mask=inside, other=0.0).to(tl.float32),)
 
-
-@triton.jit
-def _unit_rows(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
-    return x * (length * tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) + L2_EPS))
+    length = tl.where(heads < KEY_HEADS, QUERY_SCALE, 1.0)
+    for step in tl.static_range(TOKENS):
+        total = window[step].to(tl.float32) * weights[0]
+        for tap in tl.static_range(1, TAPS):
+            total += window[step + tap].to(tl.float32) * weights[tap]
+        y = silu(total)
+        y *= tl.where(heads < 2 * KEY_HEADS, length * tl.rsqrt(tl.sum(y * y, axis=1, keep_dims=True) + L2_EPS), 1.0)
+        tl.store(mixed + (row + step) * CHANNELS + columns, y, mask=inside & (first + step < end))
 
 
 @triton.jit
@@ -90,65 +108,48 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     negated = (-lower).to(dtype)
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0)).to(dtype)
     for level in tl.static_range(1, CHUNK_BITS):
-        joining = tl.where((i ^ j) >> level == 1, negated, 0.0)
-        blocks = inverse.to(dtype)
-        inverse = tl.dot(
-            tl.dot(blocks, joining, input_precision="ieee").to(dtype), blocks, inverse, input_precision="ieee"
-        )
+        corners = tl.where((i ^ j) >> level == 1, negated, 0.0)  # what lies between two inverted blocks
+        corners = tl.dot(inverse, corners, input_precision="ieee").to(dtype)
+        inverse += tl.dot(corners, inverse, input_precision="ieee").to(dtype)
     return inverse
 
 
 @triton.jit(do_not_specialize=["segments"])
-def _prepare(
-    projected: tl.tensor, tails: tl.tensor, conv: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
-    mixed: tl.tensor, matrices: tl.tensor, decays: tl.tensor, table: tl.tensor, segments: tl.tensor,
-    TAPS: tl.constexpr, QUERY_SCALE: tl.constexpr, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+def _solve(
+    projected: tl.tensor, mixed: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
+    matrices: tl.tensor, decays: tl.tensor, table: tl.tensor, segments: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    bounds, offset = find_tile(table, segments, tl.program_id(0), START, 1, CHUNK)
-    first, end = tl.load(bounds + START) + offset, tl.load(bounds + END)
+    """One value head of one chunk."""
+    bounds, offset = find_tile(table, segments, tl.program_id(0) // HEADS, START, 1, CHUNK)
+    first, end, head = tl.load(bounds + START) + offset, tl.load(bounds + END), tl.program_id(0) % HEADS
     if first >= end:
         return
     steps = tl.arange(0, CHUNK)
-    row, inside = first.to(tl.int64), steps < end - first
-    mixed_rows = mixed + row * CHANNELS + steps[:, None] * CHANNELS
-    key_head = tl.program_id(1)
-    if key_head >= KEY_HEADS:  # these programs convolve one value head each
-        v_columns = 2 * KEY_HEADS * KEY_SIZE + (key_head - KEY_HEADS) * SIZE + tl.arange(0, SIZE)
-        v = _convolve(projected, tails, conv, bounds, offset, v_columns, TAPS, STRIDE, CHANNELS)
-        tl.store(mixed_rows + v_columns[None, :], v, mask=inside[:, None])
-        return
-
-    dtype: tl.constexpr = mixed.dtype.element_ty
-    q_columns = key_head * KEY_SIZE + tl.arange(0, KEY_SIZE)
-    k_columns = KEY_HEADS * KEY_SIZE + q_columns
-    q = _convolve(projected, tails, conv, bounds, offset, q_columns, TAPS, STRIDE, CHANNELS)
-    q = _unit_rows(q, QUERY_SCALE).to(dtype)
-    tl.store(mixed_rows + q_columns[None, :], q, mask=inside[:, None])
-    k = _convolve(projected, tails, conv, bounds, offset, k_columns, TAPS, STRIDE, CHANNELS)
-    k = _unit_rows(k, 1.0).to(dtype)
-    tl.store(mixed_rows + k_columns[None, :], k, mask=inside[:, None])
-    qk = tl.dot(q, tl.trans(k), input_precision="ieee")
-    kk = tl.dot(k, tl.trans(k), input_precision="ieee")
-
     i, j = steps[:, None], steps[None, :]
-    for member in range(HEADS // KEY_HEADS):
-        head = key_head * (HEADS // KEY_HEADS) + member
-        gates = projected + (row * STRIDE + CHANNELS + HEADS * SIZE + head) + steps * STRIDE
-        a = tl.load(gates, mask=inside, other=0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-        beta = sigmoid(tl.load(gates + HEADS, mask=inside, other=0.0).to(tl.float32))
-        small = exp(-tl.abs(a))  # log(1 + small) loses its digits as small nears zero
-        softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
-        total = tl.cumsum(tl.where(inside, -exp(tl.load(a_log + head).to(tl.float32)) * softplus, 0.0))
-        tl.store(decays + (row * HEADS + head) + steps * HEADS, total, mask=inside)
-        between = exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
-        cells = matrices + (row * HEADS + head) * 2 * CHUNK + (i * HEADS * 2 * CHUNK + j)
-        tl.store(cells + CHUNK, qk * between, mask=inside[:, None])
-        lower = tl.where(i > j, beta[:, None] * kk * between, 0.0)
-        solver = _invert(lower, tl.float32 if dtype == tl.float32 else tl.float16) * beta[None, :]
-        tl.store(cells, solver, mask=inside[:, None])
+    row, inside = first.to(tl.int64), steps < end - first
+    chunk = mixed + (row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE)
+    q_cells = i * CHANNELS + tl.arange(0, KEY_SIZE)[None, :]
+    q = tl.load(chunk + q_cells, mask=inside[:, None], other=0.0)
+    k = tl.load(chunk + KEY_HEADS * KEY_SIZE + q_cells, mask=inside[:, None], other=0.0)
+
+    gates = projected + (row * STRIDE + CHANNELS + HEADS * SIZE + head) + steps * STRIDE
+    a = tl.load(gates, mask=inside, other=0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
+    beta = sigmoid(tl.load(gates + HEADS, mask=inside, other=0.0).to(tl.float32))
+    small = exp(-tl.abs(a))  # log(1 + small) loses its digits as small nears zero
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+    total = tl.cumsum(tl.where(inside, -exp(tl.load(a_log + head).to(tl.float32)) * softplus, 0.0))
+    tl.store(decays + (row * HEADS + head) + steps * HEADS, total, mask=inside)
+
+    between = exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+    cells = matrices + (row * HEADS + head) * 2 * CHUNK + (i * HEADS * 2 * CHUNK + j)
+    tl.store(cells + CHUNK, tl.dot(q, tl.trans(k), input_precision="ieee") * between, mask=inside[:, None])
+    lower = tl.where(i > j, beta[:, None] * tl.dot(k, tl.trans(k), input_precision="ieee") * between, 0.0)
+    inverse = _invert(lower, tl.float32 if k.dtype == tl.float32 else tl.float16)
+    tl.store(cells, inverse * beta[None, :], mask=inside[:, None])
 
 
 @triton.jit

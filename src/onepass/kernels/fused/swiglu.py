@@ -59,7 +59,8 @@ def _gated_product(
 ) -> None:  # fmt: skip
     row_tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, PROGRAMS, flatten=True):
-        band_start, place = tile // (BAND * COLUMN_TILES) * BAND, tile % (BAND * COLUMN_TILES)
+        band_start = tile // (BAND * COLUMN_TILES) * BAND
+        place = tile - band_start * COLUMN_TILES
         band = tl.minimum(row_tiles - band_start, BAND)
         row, column = (band_start + place % band) * ROWS, place // band * COLUMNS
         total = tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
