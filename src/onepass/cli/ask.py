@@ -3,15 +3,13 @@
 import argparse
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from onepass.cli.options import add_model_arguments, load_model
 from onepass.cli.table import format_response
+from onepass.data.requests import parse_object, resolve_media, unique
 from onepass.errors import OnepassError
-
-URL_SCHEMES = ("http://", "https://", "data:")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,35 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_request(name: str) -> dict[str, Any]:
-    label = "standard input" if name == "-" else name
     try:
-        request = json.loads(
-            sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes(), object_pairs_hook=_unique
-        )
-    except (ValueError, RecursionError) as error:
-        raise OnepassError(f"{label} is not a JSON request: {error}") from None
-    if not isinstance(request, dict):
-        raise OnepassError(f"{label} must hold one JSON object, with `state` and `questions`")
+        request = parse_object(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+    except OnepassError as error:
+        raise OnepassError(f"{'standard input' if name == '-' else name}: {error}") from None
     for field in ("model", "id", "source", "expected"):  # so that an HTTP body or a labelled row can be given as it is
         request.pop(field, None)
-
-    def beside_file(medium: object) -> object:
-        is_path = isinstance(medium, str) and not medium.lower().startswith(URL_SCHEMES)
-        return Path(name).parent / str(medium) if is_path else medium
-
-    for field in ("images", "videos"):
-        if isinstance(request.get(field), list):
-            request[field] = list(map(beside_file, request[field]))
-    if isinstance(request.get("assets"), dict):
-        request["assets"] = {reference: beside_file(medium) for reference, medium in request["assets"].items()}
-    return request
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated key would silently drop a question or an option."""
-    if len(fields := dict(pairs)) < len(pairs):
-        raise OnepassError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
-    return fields
+    return resolve_media(request, Path(name).parent)
 
 
 def _add_flags(request: dict[str, Any], arguments: argparse.Namespace) -> None:
@@ -110,14 +86,14 @@ def _add_flags(request: dict[str, Any], arguments: argparse.Namespace) -> None:
             request[field] = [*earlier, *media]
     if flagged and isinstance(earlier := request.get("questions") or {}, dict):
         added = [(text, _question(kind, text, rest, arguments)) for kind, text, *rest in flagged]
-        request["questions"] = _unique([*earlier.items(), *added])
+        request["questions"] = unique([*earlier.items(), *added])
 
 
 def _question(kind: str, text: str, rest: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
     question: dict[str, Any] = {"type": kind, "instructions": text}
     if kind == "choice":
         options = [option.partition("=") for option in rest]
-        question["criteria"] = _unique([(name, description or None) for name, _, description in options])
+        question["criteria"] = unique([(name, description or None) for name, _, description in options])
     elif kind == "score":
         question["criteria"] = rest
     elif kind == "box" and arguments.at is not None:

@@ -1,0 +1,46 @@
+"""A request as it is written in a file."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from onepass.errors import OnepassError
+
+URL_SCHEMES = ("http://", "https://", "data:")
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(text, object_pairs_hook=unique)
+    except OnepassError:
+        raise
+    except UnicodeDecodeError as error:
+        raise OnepassError(f"not UTF-8 ({error.reason} at byte {error.start}); save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise OnepassError(f"not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise OnepassError("not a JSON object with `state` and `questions`")
+    return fields
+
+
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key would silently drop a question or an option."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise OnepassError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return fields
+
+
+def resolve_media(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The request with each medium that is no URL as a `Path`, taken from `folder` if it is relative."""
+
+    def resolve(medium: object) -> object:
+        return folder / medium if isinstance(medium, str) and not medium.lower().startswith(URL_SCHEMES) else medium
+
+    resolved = dict(request)
+    for field in ("images", "videos"):
+        if isinstance(request.get(field), list):
+            resolved[field] = list(map(resolve, request[field]))
+    if isinstance(request.get("assets"), dict):
+        resolved["assets"] = {reference: resolve(medium) for reference, medium in request["assets"].items()}
+    return resolved
