@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from onepass.server import reports
+from onepass.server import openapi, reports
 from onepass.server.access import Access
 from onepass.server.admission import Admission
 from onepass.server.dialects import decisions, system_one
@@ -24,7 +24,7 @@ from onepass.server.metrics import Metrics
 from onepass.server.service import Service, log
 
 CLIENT_LEFT = 499  # nginx's status, for the metrics and the log
-FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "json": "application/json"}
+FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 FILE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' blob: data:; media-src blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -49,9 +49,14 @@ def _get(make: Callable[[], Response], public: bool = False) -> Route:
     return Route(("GET", "HEAD"), handle, public)
 
 
-def _file(name: str) -> Route:
-    content, kind = (files("onepass.server") / name).read_bytes(), FILE_TYPES[name.rpartition(".")[2]]
-    return _get(partial(Response, content, 200, FILE_HEADERS, kind), public=True)
+def _playground() -> dict[str, Route]:
+    """Its files are read once, so no request names a path on disk."""
+    routes = {}
+    for file in (files("onepass.server") / "playground").iterdir():
+        if kind := FILE_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/playground/{file.name}"
+            routes[path] = _get(partial(Response, file.read_bytes(), 200, FILE_HEADERS, kind), public=True)
+    return routes
 
 
 class App:
@@ -59,7 +64,7 @@ class App:
         admission = Admission(service.settings.limits)
         self._access, self._metrics = Access(service.settings), Metrics(service, admission)
         post = Inference(service, admission).handle
-        self.routes = {
+        self._routes = {
             "/v1/systemone": Route(("POST",), partial(post, system_one.single, answer)),
             "/v1/systemone/batch": Route(("POST",), partial(post, system_one.batch, answer)),
             "/v1/systemone/count_tokens": Route(("POST",), partial(post, system_one.single, count)),
@@ -68,10 +73,12 @@ class App:
             "/metrics": _get(lambda: Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)),
             "/health": _get(partial(reports.health, service), public=True),
             "/health/live": _get(partial(reports.liveness, service), public=True),
+            "/openapi.json": _get(partial(json_response, openapi.document()), public=True),
+            **_playground(),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, route = Exchange(scope, receive), self.routes.get(scope["path"])
+        exchange, route = Exchange(scope, receive), self._routes.get(scope["path"])
         try:
             if route is None:
                 raise Fault(404, "not_found", "there is no such route; /openapi.json lists them")

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from onepass.errors import EngineError
+from onepass.errors import EngineError, RequestError
 from onepass.server.faults import Fault
 from onepass.server.settings import Settings
 
@@ -64,11 +65,14 @@ def _warm_up(model: "Model") -> None:
     """Answer through every stage and thread that a request uses, so that the first caller pays for no start-up."""
     import numpy as np
 
-    question = {"type": "noul", "instructions": "Is it ready?"}
-    text: dict[str, Any] = {"state": "Starting.", "questions": {"ready": question}}
-    picture = np.zeros((256, 256, 3), np.uint8)
-    media = [text | {"images": [picture]}, text | {"videos": [np.stack([picture] * 4)]}] if model.config.vision else []
-    for response in model.system_one_many([text, *media]):
-        answer = response["answers"]["ready"]
-        if answer.get("error") == "invalid_model_output":  # a low --max-length may rightly refuse the others
+    def check(**media: Any) -> None:
+        plan = model.plan({"state": "Starting.", "questions": {"ready": {"type": "noul"}}, **media})
+        answer = model.respond(plan, model.submit(plan).result())["answers"]["ready"]
+        if answer.get("error") == "invalid_model_output":  # other errors come from a low --max-length
             raise EngineError(f"the model failed its self-check: {answer['message']}")
+
+    check()
+    picture = np.zeros((256, 256, 3), np.uint8)
+    with suppress(RequestError):  # the model has no vision tower, or the limits keep media out
+        check(images=[picture])
+        check(videos=[np.stack([picture] * 4)])
