@@ -1,7 +1,7 @@
 """How the flat rows of a pass are cut into segments: all that the mixing operations know about requests."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -34,3 +34,5 @@ class Layout:
     roots: int  # root capacity
     branching: bool = False  # whether any segment may be a child
     causal: bool = False
+    # What the plain operations work out from the segments, once for all layers.
+    plans: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False, compare=False)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,13 @@ from onepass.model.layers import Norm, Rotary
 PATCH = 16
 MERGE = 2  # a token is a block of MERGE x MERGE patches
 EPS = 1e-6
+
+
+class Patches(NamedTuple):
+    x: Tensor  # [patches, width]
+    update: Tensor  # the position embeddings, which the first norm adds
+    positions: Tensor  # [patches, 2]: row and column
+    layout: Layout
 
 
 class Block(nn.Module):
@@ -55,11 +64,11 @@ class PatchEmbedding(nn.Module):
         super().__init__()
         self.proj = nn.Conv3d(3, width, (2, PATCH, PATCH))  # its stride is its size, so it runs as a product
 
-    def forward(self, frames: Tensor) -> Tensor:
-        """uint8 [frames, H, W, 3] to [patches, width]. A lone frame stands for an equal pair."""
-        count, height, width, _ = frames.shape
+    def forward(self, alike: Sequence[Tensor]) -> Tensor:
+        """Media of one shape, uint8 [frames, H, W, 3], to [patches, width]. A lone frame stands for an equal pair."""
+        count, height, width, _ = alike[0].shape
         block = MERGE * PATCH
-        pairs = frames.expand(max(count, 2), -1, -1, -1)
+        pairs = (torch.stack(tuple(alike)) if alike[1:] else alike[0][None]).expand(-1, max(count, 2), -1, -1, -1)
         pairs = pairs.view(-1, 2, height // block, MERGE, PATCH, width // block, MERGE, PATCH, 3)
         # Rows: pair, block row, block column, row and column in the block. Columns: channel, frame, y, x.
         patches = pairs.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * 2 * PATCH * PATCH)
@@ -82,20 +91,32 @@ class Tower(nn.Module):
         )
 
     def forward(self, media: Sequence[Tensor], kernels: Kernels) -> tuple[Tensor, ...]:
-        """Each medium's frames [frames, H, W, 3] to its embeddings [tokens, out]. Frame pairs do not see each other."""
+        """Each medium's frames [frames, H, W, 3] to its embeddings [tokens, out]."""
+        return self.split(self.encode(self.embed(media), kernels), media)
+
+    def embed(self, media: Sequence[Tensor]) -> Patches:
+        """Each frame pair is a segment, so pairs do not see each other."""
         grids = [((len(frames) + 1) // 2, frames.shape[1] // PATCH, frames.shape[2] // PATCH) for frames in media]
-        places = {grid: self._place(*grid) for grid in set(grids)}
-        x = torch.cat([self.patch_embed(frames) for frames in media])
-        update, positions = (torch.cat(parts) for parts in zip(*(places[grid] for grid in grids), strict=True))
+        x = torch.cat([self.patch_embed(list(run)) for _, run in groupby(media, Tensor.size)])
+        places = [self._place(sum(pairs for pairs, *_ in run), *size) for size, run in groupby(grids, itemgetter(1, 2))]
+        update, positions = (torch.cat(parts) for parts in zip(*places, strict=True))
 
         lengths = [rows * columns for pairs, rows, columns in grids for _ in range(pairs)]
         segments = [Bounds(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
         table = torch.tensor(segments, dtype=torch.int32, pin_memory=x.is_cuda).to(x.device, non_blocking=x.is_cuda)
-        layout = Layout(segments, table, readouts=table[0, :0], roots=len(segments))
+        return Patches(x, update, positions, Layout(segments, table, readouts=table[0, :0], roots=len(segments)))
+
+    def encode(self, patches: Patches, kernels: Kernels) -> Tensor:
+        x, update, positions, layout = patches
         angles = self.rotary(positions)
         for block in self.blocks:
             x, update = block(x, update, angles, layout, kernels)
-        return self.merger(x, update, kernels).split([math.prod(grid) // MERGE**2 for grid in grids])
+        return self.merger(x, update, kernels)
+
+    @staticmethod
+    def split(embeddings: Tensor, media: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        shapes = (frames.shape for frames in media)
+        return embeddings.split([(count + 1) // 2 * h * w // (MERGE * PATCH) ** 2 for count, h, w, _ in shapes])
 
     def _place(self, pairs: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """Each patch's position embedding [patches, width], and its row and column [patches, 2]."""
