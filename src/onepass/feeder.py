@@ -87,7 +87,10 @@ class Feeder:
                         undecoded.pop(visual).pixels = pixels
                         continue
                     blocked.remove(job)
-                    running.append(self._scheduler.submit(job))
+                    running.append(job.future)
+                    if len(plan.trees) == 1:
+                        return self._scheduler.run(job)
+                    self._scheduler.submit(job)
                     if len(running) == TREES_IN_FLIGHT:
                         logits |= running[0].result()
                         running.popleft()

@@ -14,6 +14,8 @@ from onepass.model.packed import Pass, PrefixMemory
 from onepass.prompt.tokens import MediaSpan, Segment
 
 ALIGNMENT = 4  # int32s; Triton would compile a kernel again for a pointer that is not a multiple of 16 bytes
+END, SLOT = map(Bounds._fields.index, ("end", "slot"))
+CONTEXT = slice(Bounds._fields.index("context_start"), SLOT)
 
 
 class Capacity(NamedTuple):
@@ -96,7 +98,7 @@ class Packing:
                 start += len(span.ids)
 
     def write(self, frame: Frame, numbers: np.ndarray) -> None:
-        """Fill `numbers` [frame.size]. A pass that recalls a prefix takes only a frame of its exact need."""
+        """Fill `numbers` [frame.size]."""
         tokens, segments, _, readout_count = self.need
         numbers.fill(0)
         ids, positions, table, readouts, tail_rows = (numbers[field] for field in frame.fields)
@@ -105,8 +107,12 @@ class Packing:
         table = table.reshape(-1, TABLE_WIDTH)
         table[:segments] = self.bounds
         table[segments:] = Bounds(tokens, tokens, readout_start=readout_count, readout_end=readout_count)
+        if self.recalled:  # what is recalled follows the frame's padding too
+            recalling = table[:, SLOT] >= self.need.roots
+            table[recalling, CONTEXT] += frame.capacity.tokens - tokens
+            table[recalling, SLOT] += frame.capacity.roots - self.need.roots
         if self.parents:
-            ends = table[: len(self.parents), 1:2]
+            ends = table[: len(self.parents), END, None]
             tail_rows[: ends.size * frame.tail] = (ends + np.arange(-frame.tail, 0)).ravel()
 
         positions = positions.reshape(-1, 3)
@@ -117,6 +123,6 @@ class Packing:
         positions[:tokens] = counter[:, None]
         for row, span, _ in self.media:  # a medium moves the counter by less than its length
             after = row + len(span.ids)
-            end = table[np.searchsorted(table[:segments, 1], row, side="right"), 1]
+            end = table[np.searchsorted(table[:segments, END], row, side="right"), END]
             positions[row:after] = positions[row, 0] + span.positions
             positions[after:end] -= len(span.ids) - span.advance

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onepass.engine.cache import Cache
-from onepass.engine.graphs import Graph, Graphs
+from onepass.engine.graphs import Graphs, PassGraph
 from onepass.engine.packing import Frame, Packing
 from onepass.engine.work import Part, Sight
 from onepass.kernels import PLAIN, Kernels
@@ -89,7 +89,9 @@ class Engine:
             for root, part in enumerate(packing.parents)
             if part.more or part.shared.cache_key
         }
-        graph = self.graphs.fitting(packing.need) if self.graphs and not (kept or packing.recalled) else None
+        graph = self.graphs.fitting(packing) if self.graphs and not kept else None
+        if self.graphs and graph and packing.recalled:
+            self.graphs.recall(*packing.recalled)
         logits = self._replay(graph, packing) if graph else self._run(packing, kept, meanwhile)
         logits = logits[: packing.need.readouts].to("cpu", non_blocking=self.on_gpu)
         for root, memory in kept.items():
@@ -99,12 +101,11 @@ class Engine:
                 self.prefix_cache.put(shared.cache_key, memory)
         return Launched(packing.branches, logits, torch.cuda.current_stream().record_event() if self.on_gpu else None)
 
-    def _replay(self, graph: Graph, packing: Packing) -> Tensor:
+    def _replay(self, graph: PassGraph, packing: Packing) -> Tensor:
         graph.numbers.copy_(self._stage(packing, graph.frame), non_blocking=True)
         torch.index_select(self.network.language_model.embed_tokens.weight, 0, graph.ids, out=graph.embeddings)
         self._place_media(packing, graph.embeddings)
-        graph.graph.replay()
-        return graph.logits
+        return graph.recording.replay()
 
     def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
         frame = Frame(packing.need, self.network.config)
@@ -147,14 +148,21 @@ class Engine:
             totals = np.cumsum([len(pixels) * sight.size[0] * sight.size[1] for sight, pixels in waiting])
             count = max(1, int((totals <= TOWER_PIXELS).sum()))
             batch, waiting = waiting[:count], waiting[count:]
-            assert self.network.visual
-            with self._own_precision():
-                outputs = self.network.visual([self._fit(pixels, sight.size) for sight, pixels in batch], self.kernels)
+            outputs = self.see([self._fit(pixels, sight.size) for sight, pixels in batch])
             for (sight, _), embeddings in zip(batch, outputs, strict=True):
                 sight.pixels, sight.embeddings = None, embeddings.clone()  # a view would keep the whole batch alive
                 self.tower_cache.put(sight.key, sight.embeddings)
             if pace:
                 pace()
+
+    def see(self, media: list[Tensor]) -> tuple[Tensor, ...]:
+        """The tower's embeddings of frames on the device. The next launch may overwrite them."""
+        tower = self.network.visual
+        assert tower
+        with self._own_precision():
+            patches = tower.embed(media)
+            embeddings = self.graphs.tower.encode(patches) if self.graphs and self.graphs.tower else None
+            return tower.split(tower.encode(patches, self.kernels) if embeddings is None else embeddings, media)
 
     def _fit(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
         pixels = self._upload(pixels)

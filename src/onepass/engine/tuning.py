@@ -13,12 +13,14 @@ from onepass.engine.graphs import Graphs
 from onepass.engine.runner import Engine
 from onepass.engine.work import Part, Shared
 from onepass.kernels import PLAIN, Kernels
+from onepass.model.packed import PrefixMemory
 from onepass.prompt.tokens import Segment, Span
 
 # Relative RMS gaps. BF16 rounding alone gives a kernel under 0.01; a graph runs the same kernels on more padding.
 KERNEL_TOLERANCE = 0.04
 GRAPH_TOLERANCE = 0.1
 GRAPHS = "graphs"
+SHORT, LONG = 37, 1031  # tokens; kernels take other tiles on large passes
 
 
 class TunedPathWarning(RuntimeWarning):
@@ -40,12 +42,12 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
 
         gaps = compare_kernels(engine, FUSED)
         engine.kernels = FUSED
-        eager = _logits(engine, _probe(engine))
+        eager, example = _exercise(engine, SHORT)
         with torch.inference_mode(), engine.on_device():
-            engine.graphs = Graphs(engine.network, FUSED, pass_tokens)
-        gaps[GRAPHS] = _gap(_logits(engine, _probe(engine)), eager)
+            engine.graphs = Graphs(engine.network, FUSED, pass_tokens, example)
+        gaps[GRAPHS] = float(np.max(list(map(_gap, _exercise(engine, SHORT)[0], eager))))
         if not gaps[GRAPHS] <= GRAPH_TOLERANCE:
-            raise Mismatch(f"a CUDA graph's logits are {gaps[GRAPHS]:.1%} from those of the same kernels without it")
+            raise Mismatch(f"a CUDA graph's output is {gaps[GRAPHS]:.1%} from that of the same kernels without it")
         return gaps
     except Exception as error:  # no Triton, no C compiler for its launcher, a card that it cannot compile for, ...
         engine.kernels, engine.graphs = PLAIN, None
@@ -79,36 +81,31 @@ def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
 
     previous, engine.kernels = engine.kernels, Kernels(**{field.name: both(field.name) for field in fields(Kernels)})
     try:
-        for length in (37, 1031):  # kernels take other tiles on large passes
-            parts = [part._replace(more=True) for part in _probe(engine, length)]
-            _logits(engine, parts)
-            if engine.network.config.decision.reads_once:
-                _logits(engine, parts)  # now from the kept prefix
-        if engine.network.visual:
-            generator = torch.Generator().manual_seed(0)
-            pixels = torch.randint(256, (4, 96, 224, 3), dtype=torch.uint8, generator=generator)
-            with torch.inference_mode(), engine.on_device():
-                both("resize")(pixels[0].to(engine.device), 64, 96)
-                engine.network.visual([pixels[:1].to(engine.device), pixels.to(engine.device)], engine.kernels)
+        for length in (SHORT, LONG):
+            _exercise(engine, length)
     finally:
         engine.kernels = previous
     return gaps
 
 
-def _probe(engine: Engine, length: int = 37) -> list[Part]:
-    """A pass of random tokens, with lengths that fill no tile exactly."""
+def _exercise(engine: Engine, length: int) -> tuple[list[Tensor], PrefixMemory | None]:
+    """The outputs of each kind of work, on random inputs whose sizes fill no tile exactly; and a kept prefix."""
     config, random = engine.network.config, np.random.default_rng(0)
 
     def segment(length: int, position: int = 0, readouts: tuple[int, ...] = (-1,)) -> Segment:
         return Segment([Span(random.integers(config.text.vocab_size, size=length, dtype=np.int32))], position, readouts)
 
-    if config.decision.reads_once:
-        return [Part(Shared(segment(67, readouts=())), [segment(length, 67), segment(19, 67, (-4, -1))])]
-    return [Part(Shared(None), [segment(length), segment(85)])]
-
-
-def _logits(engine: Engine, parts: list[Part]) -> Tensor:
-    return torch.from_numpy(np.concatenate(list(engine.launch(parts).wait().values())))
+    if config.decision.reads_once:  # read and dropped, read and kept, then recalled
+        shared, branches = Shared(segment(67, readouts=())), [segment(length, 67), segment(19, 67, (-4, -1))]
+        parts = [Part(shared, branches, more) for more in (False, True, False)]
+    else:
+        parts = [Part(Shared(None), [segment(length), segment(85)])]
+    outputs = [torch.from_numpy(np.concatenate(list(engine.launch([part]).wait().values()))) for part in parts]
+    if config.vision and length == SHORT:
+        with torch.inference_mode(), engine.on_device():
+            frames = torch.from_numpy(random.integers(256, size=(4, 96, 224, 3), dtype=np.uint8)).to(engine.device)
+            outputs.append(torch.cat(engine.see([engine.kernels.resize(frames[0], 64, 96)[None], frames])).cpu())
+    return outputs, parts[0].shared.memory
 
 
 def _gap(actual: Tensor, expected: Tensor) -> float:

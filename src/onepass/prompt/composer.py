@@ -68,7 +68,8 @@ class Composer:
     def _expand(self, visual: Visual) -> MediaSpan:
         control = self._vocabulary.control
         pad = control[IMAGE_PAD if visual.times is None else VIDEO_PAD]
-        ids = np.array([control[VISION_START], *[pad] * (visual.rows * visual.columns), control[VISION_END]], np.int32)
+        ids = np.full(visual.rows * visual.columns + 2, pad, np.int32)
+        ids[0], ids[-1] = control[VISION_START], control[VISION_END]
         if visual.times is not None:  # each frame pair follows its time, and one more pair of markers encloses them
             stamps = self._vocabulary.encode([wording.timestamp(time) for time in visual.times])
             ids = np.concatenate([ids[:1], *(part for stamp in stamps for part in (stamp, ids)), ids[-1:]])

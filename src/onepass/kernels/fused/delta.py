@@ -78,7 +78,8 @@ def _convolve(
     columns = heads * KEY_SIZE + tl.arange(0, KEY_SIZE)[None, :]
     inside, row = columns < CHANNELS, first.to(tl.int64)
 
-    window, weights = (), ()  # type: ignore[var-annotated]
+    window: tl.tuple = ()
+    weights: tl.tuple = ()
     for step in tl.static_range(1 - TAPS, TOKENS):
         present = inside & (offset + step >= 0) & (first + step < end)
         x = tl.load(projected + (row + step) * STRIDE + columns, mask=present, other=0.0)
