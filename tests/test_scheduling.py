@@ -1,0 +1,203 @@
+"""Calls that share passes get the answers that they get alone, and faults stay with their owner."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import QUESTIONS, assert_close
+
+import onepass
+from onepass.engine.packing import Capacity, Frame, Packing
+from onepass.engine.work import Part, Shared
+from onepass.kernels import PLAIN
+from onepass.kernels.layout import TABLE_WIDTH, Bounds
+
+
+def text(number, words=3, questions=QUESTIONS):
+    return {"state": f"Ticket {number}: " + "word " * words, "questions": questions}
+
+
+ONE = {"q": QUESTIONS["angry"]}
+
+
+@pytest.fixture(params=["base_folder", "once_folder"])
+def model(request):
+    with onepass.load(request.getfixturevalue(request.param), "cpu", "float32", pass_tokens=2048) as model:
+        yield model
+
+
+class Held:
+    """Holds the engine inside one pass, so that the test decides what is waiting when the next is filled."""
+
+    def __init__(self, model, fault=lambda parts: None):
+        self.passes, self._entered, self._release = [], threading.Event(), threading.Event()
+        launch = model.engine.launch
+
+        def gated(parts, meanwhile=None):
+            if self._entered.is_set():
+                self.passes.append([branch for part in parts for branch in part.branches])
+                fault(parts)
+            self._entered.set()
+            assert self._release.wait(30)
+            return launch(parts, meanwhile)
+
+        model.engine.launch = gated
+        model.submit(model.plan(text(0, questions=ONE)))
+        assert self._entered.wait(30)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._release.set()
+
+
+def test_waiting_calls_share_a_pass_and_keep_their_answers(model):
+    requests = [text(i, words=7 * i, questions=ONE) for i in range(4)]
+    alone, plans = [model.system_one(**request) for request in requests], list(map(model.plan, requests))
+    with Held(model) as held:
+        futures = list(map(model.submit, plans))
+    assert_close([model.respond(plan, future.result()) for plan, future in zip(plans, futures, strict=True)], alone)
+    assert list(map(len, held.passes)) == [4]
+
+
+def test_threads_tasks_and_streams_agree(model):
+    requests = [text(i, words=13 * i % 200) for i in range(20)]
+    alone = [model.system_one(**request) for request in requests]
+    with ThreadPoolExecutor(8) as pool:
+        assert_close(list(pool.map(lambda request: model.system_one(**request), requests)), alone)
+
+    async def gather():
+        return await asyncio.gather(*(model.asystem_one(**request) for request in requests))
+
+    assert_close(asyncio.run(gather()), alone)
+    assert_close(list(model.system_one_many(requests)), alone)
+
+
+def test_the_size_of_a_pass_does_not_change_answers(model):
+    request = text(1, words=100)
+    expected = model.system_one(**request)
+    model.engine.prefix_cache.budget, model.scheduler.pass_tokens = 0, 64
+    model.engine.prefix_cache.clear()
+    passes, tokens = model.scheduler.passes, model.scheduler.tokens
+    assert_close(model.system_one(**request), expected)
+    assert model.scheduler.passes - passes == 3
+    assert model.scheduler.tokens - tokens == expected["usage"]["input_tokens"]  # a prefix is still read once
+
+
+def test_a_stream_reads_only_a_little_ahead(model):
+    numbers = count()
+    assert len(list(islice(model.system_one_many(text(i) for i in numbers), 5))) == 5
+    assert next(numbers) < 30
+
+
+def test_a_stream_gives_what_came_before_a_bad_request(model):
+    stream = model.system_one_many([text(0), text(1), {"state": "x", "question": ONE}])
+    assert len([next(stream), next(stream)]) == 2
+    with pytest.raises(onepass.RequestError, match=r"requests\[2\].*'question'"):
+        next(stream)
+
+
+def test_the_oldest_and_the_shortest_both_advance(model):
+    many = {str(i): {"type": "noul", "instructions": f"Is it {i}?"} for i in range(60)}
+    large, larger, short = map(model.plan, [text(0, questions=many), text(1, 9, many), text(2, questions=ONE)])
+    with Held(model) as held:
+        futures = [model.submit(plan) for plan in (larger, large, short)]
+    assert all(future.result() for future in futures)
+    assert {larger.trees[0].branches[0], short.trees[0].branches[0]} <= set(held.passes[0])
+
+
+def test_a_short_call_overtakes_a_long_pass(model):
+    long, short = model.plan(text(0, 600, ONE)), model.plan(text(1, questions=ONE))
+    finished = []
+    with Held(model):
+        futures = [model.submit(long), model.submit(short)]
+        for name, future in zip(("long", "short"), futures, strict=True):
+            future.add_done_callback(lambda _, name=name: finished.append(name))
+    responses = [model.respond(plan, future.result()) for plan, future in zip((long, short), futures, strict=True)]
+    assert finished[0] == "short"
+    assert_close(responses, [model.system_one(**text(0, 600, ONE)), model.system_one(**text(1, questions=ONE))])
+
+
+def test_cancelled_work_is_dropped(model):
+    dropped, kept = model.plan(text(1, questions=ONE)), model.plan(text(2, questions=ONE))
+    with Held(model) as held:
+        assert model.submit(dropped).cancel()
+        future = model.submit(kept)
+    future.result()
+    assert held.passes == [kept.trees[0].branches]
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(torch.OutOfMemoryError, onepass.RequestError), (IndexError, onepass.EngineError)]
+)
+def test_a_pass_that_fails_is_split_until_the_culprit_is_alone(model, fault, raised):
+    requests = [text(0), text(1, questions=ONE), text(2, questions=ONE)]
+    expected, plans = [model.system_one(**request) for request in requests], list(map(model.plan, requests))
+
+    def fail(parts):
+        branches = [branch for part in parts for branch in part.branches]
+        if len(branches) > 1 or branches == plans[1].trees[0].branches:
+            raise fault
+
+    with Held(model, fail):
+        futures = list(map(model.submit, plans))
+    with pytest.raises(raised):
+        futures[1].result()
+    for i in (0, 2):
+        assert_close(model.respond(plans[i], futures[i].result()), expected[i])
+
+
+def test_a_failed_device_fails_every_call_instead_of_hanging(model):
+    def fail(parts):
+        raise torch.AcceleratorError("an illegal memory access")
+
+    with Held(model, fail):
+        futures = [model.submit(model.plan(text(i, 200))) for i in range(3)]
+    for call in [*(future.result for future in futures), lambda: model.system_one(**text(0))]:
+        with pytest.raises(onepass.EngineError, match="illegal memory access"):
+            call()
+
+
+def test_a_model_that_is_dropped_ends_its_thread(base_folder):
+    model = onepass.load(base_folder, "cpu")
+    list(model.system_one_many([text(0)]))
+    worker = model.scheduler._worker
+    del model
+    gc.collect()
+    worker.join(10)
+    assert not worker.is_alive()
+
+
+def test_the_caller_s_autocast_does_not_reach_the_model(model):
+    expected = model.system_one(**text(0))
+    with torch.autocast("cpu"):
+        assert model.system_one(**text(0)) == expected
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.booleans()), min_size=1, max_size=3), st.tuples(*[st.integers(0, 9)] * 4)
+)
+def test_padding_a_pass_as_a_graph_does_changes_nothing(once_model, trees, padding):
+    """Any mix of fresh and kept prefixes, in a frame with room to spare."""
+    engine, parts, expected = once_model.engine, [], []
+    for number, (words, kept) in enumerate(trees):
+        [tree] = once_model.plan(text(number, words)).trees
+        parts.append(Part(Shared(tree.prefix), tree.branches))
+        expected += engine.launch([parts[-1]._replace(more=kept)]).wait().values()
+    packing = Packing(parts)
+    frame = Frame(Capacity(*np.add(packing.need, padding).tolist()), once_model.config)
+    numbers = torch.empty(frame.size, dtype=torch.int32)
+    packing.write(frame, numbers.numpy())
+    segments = list(map(Bounds._make, numbers[frame.fields[2]].view(-1, TABLE_WIDTH).tolist()))
+    batch = frame.view(numbers, segments, packing.recalled)
+    logits = engine.network(engine.network.language_model.embed_tokens(batch.ids), batch, PLAIN)
+    np.testing.assert_allclose(logits[: packing.need.readouts], np.concatenate(expected), atol=2e-5)
