@@ -14,7 +14,7 @@ import torch
 from onepass import Model
 
 Input = TypeVar("Input")
-WORDS = (  # each is one token after a space
+WORDS = (  # noqa: SIM905 (each is one token after a space)
     "account order card payment refund delivery customer message today yesterday late wrong broken missing please "
     "check the my was not and but after before charged twice screen password email address parcel price manager"
 ).split()

@@ -39,7 +39,7 @@ LONGEST_REMEMBERED_WORD = 32
 
 
 class _WordIds(dict[str, bytes]):
-    """The int32 ids of each word. The tokenizer has such a table too, but spends microseconds a word before using it."""
+    """The int32 ids of each word. The tokenizer has such a table too, but spends microseconds a word to reach it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._model, self._byte_level = (

@@ -1,4 +1,4 @@
-"""PyTorch's uint8 bicubic resize on the GPU, equal to the last bit: the same fixed-point weights, one axis at a time."""
+"""PyTorch's uint8 bicubic resize on the GPU, bit for bit: the same fixed-point weights, one axis at a time."""
 
 import math
 from functools import lru_cache
