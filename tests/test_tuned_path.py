@@ -81,6 +81,10 @@ def varied_requests():
     return [*requests, {"state": "See.", "questions": QUESTIONS, "videos": [clip], "images": list(clip[:3])}]
 
 
+def gap(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
 def logits_of(model, requests, together):
     plans = list(map(model.plan, requests))
     results = [future.result() for future in list(map(model.submit, plans))] if together else None
@@ -94,17 +98,19 @@ def logits_of(model, requests, together):
 @needs_gpu
 @pytest.mark.filterwarnings("error::onepass.engine.tuning.TunedPathWarning")
 @pytest.mark.parametrize("folder", ["base_folder", "once_folder"])
-def test_graphs_agree_with_fp32_and_serving_compiles_nothing(request, folder, monkeypatch):
+def test_graphs_are_as_near_fp32_as_plain_bf16_and_compile_nothing(request, folder, monkeypatch):
     import triton
 
     folder, requests = request.getfixturevalue(folder), varied_requests()
-    with onepass.load(folder, "cpu", "float32") as exact, onepass.load(folder, "cuda") as tuned:
+    exact, rounded = (
+        logits_of(onepass.load(folder, "cpu", dtype), requests, False) for dtype in ("float32", "bfloat16")
+    )
+    allowed = 2 * max(map(gap, rounded, exact))  # the plain DeltaNet keeps FP32 where tensor cores take BF16
+    with onepass.load(folder, "cuda") as tuned:
         compiled = []
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
-        expected = logits_of(exact, requests, together=False)
         for together in (False, True):  # the second round also hits the caches
-            for actual, wanted in zip(logits_of(tuned, requests, together), expected, strict=True):
-                assert np.linalg.norm(actual - wanted) < 0.05 * np.linalg.norm(wanted)
+            assert max(map(gap, logits_of(tuned, requests, together), exact)) < allowed
         assert tuned.tuned
         assert compiled == []
 
