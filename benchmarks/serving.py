@@ -11,6 +11,8 @@ Scenarios:
     mix       40% that request, 20% four questions, 10% four questions on JSON, 10% a choice of 40 options,
               15% a 1.6 MP photo and 5% a 10 s 1080p clip, as data URLs. No two requests have the same bytes
     python    the request of `single` through `system_one` in this process, once the server has ended; needs --model
+
+Each kind of request gets a line: its count, its latencies, and the median ms of each stage in `Server-Timing`.
 """
 
 import argparse
@@ -192,7 +194,7 @@ def report(title: str, samples: list[Sample], seconds: float) -> None:
                 stages[stage.decode()].append(float(duration))
         percentiles = "  ".join(f"p{p} {times[len(times) * p // 100]:8.2f}" for p in (50, 90, 99))
         medians = " ".join(f"{stage} {statistics.median(durations):.2f}" for stage, durations in stages.items())
-        print(f"  {kind:<15}{len(own):>7,}  {percentiles} ms   in the server: {medians}")
+        print(f"  {kind:<15}{len(own):>7,}  {percentiles} ms   {medians}")
 
 
 def measure(url: str, title: str, clients: int, requests_of: Callable[[int], Requests], window=None) -> int:

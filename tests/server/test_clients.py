@@ -112,8 +112,14 @@ def test_openai_errors(decide):
         decide([{"type": "function_call_output", "call_id": "1", "output": ""}], PREDICATE)
 
 
-def test_jevcompat(base_folder, tmp_path):
-    with Server(tmp_path, base_folder, "--max-length", 32768, key=KEY) as server:
-        command = [Path(sys.executable).with_name("jevcompat"), "test", server.ready().url, "--key", KEY]
+@pytest.mark.parametrize("key", [None, KEY])
+def test_jevcompat(base_folder, tmp_path, key):
+    with Server(tmp_path, base_folder, "--max-length", 32768, key=key) as server:
+        command = [
+            Path(sys.executable).with_name("jevcompat"),
+            "test",
+            server.ready().url,
+            *(["--key", key] if key else []),
+        ]
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -188,6 +188,7 @@ FORM = {"content-type": "multipart/form-data; boundary=b"}
         (b'{"questions": {}}', {}, 422, "state is required"),
         (b'{"state": "\xff"}', {}, 422, "can't decode byte 0xff"),
         (BODY, {"content-type": "application/xml"}, 415, "Content-Type must be"),
+        (BODY, {"connection": "Upgrade", "upgrade": "h2c"}, 400, "set the client to HTTP/1.1"),
         (BODY, {"content-encoding": "br"}, 415, "must be gzip or zstd"),
         (BODY, {"content-encoding": "zstd"}, 400, "not valid zstd"),
         (BODY, {"content-encoding": "gzip"}, 400, "not valid gzip"),

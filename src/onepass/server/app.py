@@ -115,6 +115,8 @@ def _refusal(fault: Fault, route: Route | None) -> Response:
         response.headers["www-authenticate"] = "Bearer"
     elif fault.status == 405 and route:
         response.headers["allow"] = ", ".join(route.methods)
+    elif fault.facts.get("reason") == "upgrade_unsupported":  # its body must not be read as the next request
+        response.headers["connection"] = "close"
     return response
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 from onepass.server.admission import Ticket
-from onepass.server.faults import too_large
+from onepass.server.faults import malformed, too_large
 
 WATCH_AFTER_SECONDS = 0.05  # most requests end sooner, and never pay for a task that watches the connection
 
@@ -46,6 +46,9 @@ class Exchange:
 
     async def read(self, limit: int, ticket: Ticket) -> list[bytes]:
         """The body in pieces, since joining a large one is work for a thread."""
+        if b"upgrade" in self.headers.get(b"connection", b"").lower() and b"upgrade" in self.headers:
+            # httptools drops the body of such a request. Java's HttpClient sends one unless it is told not to.
+            raise malformed("the server cannot upgrade a connection; set the client to HTTP/1.1", "upgrade_unsupported")
         chunks: list[bytes] = []
         size, stated = 0, int(self.headers.get(b"content-length", 0))
         while max(size, stated) <= limit:

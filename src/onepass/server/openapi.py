@@ -159,7 +159,8 @@ def _get(summary: str, success: Json, failure: str = "Error", **fields: object) 
 
 def _post(summary: str, request: Json, response: Json) -> Json:
     form = _object({"request": request}, additionalProperties={"type": "string", "format": "binary"})
-    body = _json("May have a Content-Encoding of gzip or zstd", request) | {"required": True}
+    body = _json("May have a Content-Encoding of gzip or zstd", request)
+    body["required"] = True
     body["content"]["multipart/form-data"] = {
         "schema": form,
         "encoding": {"request": {"contentType": "application/json"}},

@@ -67,7 +67,7 @@ def _warm_up(model: "Model") -> None:
 
     def check(**media: Any) -> None:
         plan = model.plan({"state": "Starting.", "questions": {"ready": {"type": "noul"}}, **media})
-        answer = model.respond(plan, model.submit(plan).result())["answers"]["ready"]
+        [answer] = model.respond(plan, model.submit(plan).result())["answers"].values()
         if answer.get("error") == "invalid_model_output":  # other errors come from a low --max-length
             raise EngineError(f"the model failed its self-check: {answer['message']}")
 
