@@ -1,4 +1,4 @@
-"""Checkpoints with random weights, for the demo, tests and benchmarks. Their answers mean nothing."""
+"""Checkpoints with random weights, for tests and benchmarks. Their answers mean nothing."""
 
 import json
 from itertools import product
@@ -13,8 +13,10 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from onepass.checkpoint import files
 from onepass.checkpoint.config import READOUT_ROWS, Config
 from onepass.model.network import Network
-from onepass.prompt.vocabulary import CONTROL_TOKENS
+from onepass.prompt.vocabulary import CONTROL_TOKENS, IMAGE_PAD, VIDEO_PAD, VISION_END, VISION_START
 
+CODES = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))][:READOUT_ROWS]
+MEDIA_TOKENS = {"image": IMAGE_PAD, "video": VIDEO_PAD, "vision_start": VISION_START, "vision_end": VISION_END}
 TEXT_CONFIG: dict[str, Any] = {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -55,24 +57,30 @@ READ_ONCE: dict[str, Any] = {
 
 def write_random_checkpoint(folder: Path, seed: int = 0, **decision: Any) -> Path:
     """A tiny checkpoint in the published layout. `decision` sets fields of decision_config.json."""
-    folder.mkdir(parents=True, exist_ok=True)
-    pairs = ["".join(pair) for pair in product(ascii_uppercase, repeat=2)]
-    codes = [*ascii_uppercase, *pairs][:READOUT_ROWS]
-    tokenizer = _byte_tokenizer(codes)
-    tokenizer.save(str(folder / files.TOKENIZER))
-    token_ids = [tokenizer.token_to_id(code) for code in codes]
-    descriptions = {
-        files.CONFIG: {"model_type": "qwen3_5", "text_config": TEXT_CONFIG, "vision_config": VISION_CONFIG},
-        files.DECISION_CONFIG: {"format_version": 1, "codes": codes, "token_ids": token_ids, **decision},
-        files.TOKENIZER_CONFIG: {"tokenizer_class": "Qwen2Tokenizer"},
-    }
-    for name, content in descriptions.items():
-        (folder / name).write_text(json.dumps(content))
+    write_description(folder, _byte_tokenizer(), TEXT_CONFIG, VISION_CONFIG, decision)
     network = random_network(Config.read(folder), torch.device("cpu"), torch.bfloat16, seed, spread=0.1)
     tensors = network.checkpoint_tensors()
     save_file({name: part.contiguous().clone() for name, part in tensors.items()}, folder / files.WEIGHTS)
     save_file(network.readout.state_dict(), folder / files.READOUT)
     return folder
+
+
+def write_description(
+    folder: Path, tokenizer: Tokenizer, text: dict[str, Any], vision: dict[str, Any], decision: dict[str, Any]
+) -> None:
+    """All of a checkpoint but its weights. The tokenizer must have a token for each of `CODES`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / files.TOKENIZER), pretty=False)
+    model = {"architectures": ["Qwen3_5Model"], "model_type": "qwen3_5", "text_config": text, "vision_config": vision}
+    model |= {f"{name}_token_id": tokenizer.token_to_id(token) for name, token in MEDIA_TOKENS.items()}
+    token_ids = [tokenizer.token_to_id(code) for code in CODES]
+    descriptions = {
+        files.CONFIG: model,
+        files.DECISION_CONFIG: {"format_version": 1, "codes": CODES, "token_ids": token_ids, **decision},
+        files.TOKENIZER_CONFIG: {"tokenizer_class": "Qwen2Tokenizer"},
+    }
+    for name, content in descriptions.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def random_network(
@@ -89,9 +97,9 @@ def random_network(
     return network
 
 
-def _byte_tokenizer(codes: list[str]) -> Tokenizer:
+def _byte_tokenizer() -> Tokenizer:
     """One token per byte, and one per two-letter code."""
-    merged = [code for code in codes if len(code) == 2]
+    merged = [code for code in CODES if len(code) == 2]
     entries = sorted(pre_tokenizers.ByteLevel.alphabet()) + merged
     tokenizer = Tokenizer(
         models.BPE({entry: i for i, entry in enumerate(entries)}, [(a, b) for a, b in map(list, merged)])

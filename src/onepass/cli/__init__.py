@@ -6,7 +6,7 @@ from importlib import import_module
 
 from onepass.errors import EngineError, OnepassError
 
-COMMANDS = ("demo", "ask", "serve", "eval", "calibrate", "verify")
+COMMANDS = ("demo", "ask", "serve", "eval", "calibrate", "finetune", "verify")
 
 
 def main(argv: list[str] | None = None) -> int:

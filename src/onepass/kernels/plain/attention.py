@@ -36,14 +36,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout,
     if (name := ("attend", at_readouts, room)) not in layout.plans:
         layout.plans[name] = list(_plan(layout, at_readouts, room, spare=len(q)))
     out = q.new_zeros(len(q) + 1, *q.shape[1:])
-    for job in layout.plans[name]:
-        if isinstance(job, Group):
-            mixed = _attention(gather(q, job.queries), gather(k, job.keys), gather(v, job.keys), job.mask)
-            out.index_copy_(0, job.outputs, mixed.flatten(0, 1))
-        else:
-            queries = slice(job.readout_start, job.readout_end) if at_readouts else slice(job.start, job.end)
-            rows = layout.readouts[queries] if at_readouts else None
-            out[queries] = _attend_alone(q[queries], k, v, job, rows, layout.causal)
+    with sdpa_kernel(CUDA_BACKENDS) if q.is_cuda else nullcontext():
+        for job in layout.plans[name]:
+            if isinstance(job, Group):
+                mixed = _attention(gather(q, job.queries), gather(k, job.keys), gather(v, job.keys), job.mask)
+                out.index_copy_(0, job.outputs, mixed.flatten(0, 1))
+            else:
+                queries = slice(job.readout_start, job.readout_end) if at_readouts else slice(job.start, job.end)
+                rows = layout.readouts[queries] if at_readouts else None
+                out[queries] = _attend_alone(q[queries], k, v, job, rows, layout.causal)
     return (out[:-1] if gate is None else out[:-1] * gate.sigmoid()).flatten(1)
 
 
@@ -64,8 +65,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: boo
     if repeats > 1 and not q.is_cpu:  # the GPU kernels that take FP32 or a mask do not take grouped heads
         k, v = (x.repeat_interleave(repeats, dim=2) for x in (k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(CUDA_BACKENDS) if q.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.is_cpu).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.is_cpu).transpose(1, 2)
 
 
 def _plan(layout: Layout, at_readouts: bool, room: int, spare: int) -> Iterator[Group | Bounds]:
