@@ -37,6 +37,7 @@ json_values = st.recursive(
         ({"assets": {" ": b""}}, "non-blank"),
         ({"assets": {"x" * 1025: b""}}, "1,024 bytes"),
         ({"assets": {"PIC": b""}, "state": "PIC"}, r'assets\["PIC"\]'),
+        ({"assets": {"e": b""}, "state": "e" * 5000}, "state refers to assets over 4,096 times"),
         ({"long_context": "yes"}, "long_context must be true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 from onepass.errors import QuestionError, RequestError
 
 MAX_REFERENCE_BYTES = 1024
 MAX_TOTAL_REFERENCE_BYTES = 65536
+MAX_USES = 4096  # in one field; the longest context holds fewer of even the smallest images
 
 # An inline image is written OPEN, its reference in hex, CLOSE. These are lone surrogates, which `show` lets no user
 # text hold, so a marker cannot be forged. WHOLE opens a marker that is an entire JSON string, which loses its quotes.
@@ -82,12 +84,21 @@ class References:
         return _WHOLE_MARKER.sub(OPEN + r"\1", self._show(value, marker, field))
 
     def _show(self, value: Any, replacement: Callable[[re.Match[str]], str], field: str) -> str:
+        uses = count(1)
+
+        def counted(match: re.Match[str]) -> str:
+            if next(uses) > MAX_USES:
+                raise RequestError(
+                    f"{field} refers to assets over {MAX_USES:,} times; is a reference too short?", "asset_uses"
+                )
+            return replacement(match)
+
         def replace(node: Any) -> Any:
             if isinstance(node, dict):
                 return {key: replace(child) for key, child in node.items()}
             if isinstance(node, list | tuple):
                 return [replace(child) for child in node]
-            return self._pattern.sub(replacement, node) if isinstance(node, str) else node
+            return self._pattern.sub(counted, node) if isinstance(node, str) else node
 
         try:
             replaced = replace(value)
