@@ -17,6 +17,9 @@ def parse_object(text: bytes) -> dict[str, Any]:
         raise
     except UnicodeDecodeError as error:
         raise OnepassError(f"not UTF-8 ({error.reason} at byte {error.start}); save the file as UTF-8") from None
+    except json.JSONDecodeError as error:  # its own "line 1" would mislead beside the line number of a data file
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
+        raise OnepassError(f"not one JSON object: {error.msg} at {place}") from None
     except (ValueError, RecursionError) as error:
         raise OnepassError(f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -25,9 +28,9 @@ def parse_object(text: bytes) -> dict[str, Any]:
 
 
 def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated key would silently drop a question or an option."""
+    """A repeated key would silently drop a question, an option, or the text that a guard was to check."""
     if len(fields := dict(pairs)) < len(pairs):
-        raise OnepassError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+        raise OnepassError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.80} is given twice")
     return fields
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,7 +44,7 @@ def _design_effect(sizes: np.ndarray, hits: np.ndarray) -> float:
     return max(1.0, ((hits - rate * sizes) ** 2).sum() / (sizes.sum() * rate * (1 - rate)))
 
 
-def bootstrap(statistic: Callable[..., float], requests: ArrayLike, *columns: ArrayLike, most: float = 1) -> Estimate:
+def bootstrap(statistic: Callable[..., Any], requests: ArrayLike, *columns: ArrayLike, most: float = 1) -> Estimate:
     """`statistic(*columns)`, which lies from 0 to `most` or is NaN, with its spread over resampled requests.
 
     The interval is centred on the value, since resampling shifts such statistics as ECE and macro F1.

@@ -90,7 +90,7 @@ def _decision(group: Sequence[DecisionOutcome]) -> Metrics:
         if 2 * len(set(classes[::2])) <= len(group):  # else the options are not a fixed set of labels
             metrics["macro_f1"] = bootstrap(_macro_f1, requests, classes[::2], classes[1::2])
         if mirrored := [outcome for outcome in group if outcome.flipped is not None]:
-            metrics["flip_rate"] = share(_requests(mirrored), [outcome.flipped for outcome in mirrored])
+            metrics["flip_rate"] = share(_requests(mirrored), [bool(outcome.flipped) for outcome in mirrored])
     elif group[0].type == "noul":
         truth = np.array([bool(o.top) if o.correct else o.gold[1] >= 0.5 for o in group])
         metrics["f1"] = bootstrap(_f1, requests, truth, truth == correct)

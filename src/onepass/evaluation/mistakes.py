@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+
 from onepass.data import Row
 from onepass.evaluation.metrics import by_type
 from onepass.evaluation.outcomes import HIT_IOU, DecisionOutcome, LocationOutcome, Moment, Outcome
@@ -74,11 +76,14 @@ def _describe(outcome: DecisionOutcome | LocationOutcome, request: dict[str, Any
     if outcome.type == "box":
         [moment] = outcome.moments
         thumbnail = _thumbnail(stills[0]) if len(stills) == 1 and moment.time is None else None
-        return Mistake(*context, f"confidence {moment.confidence:.2f}", f"IoU {moment.iou:.2f}", moment, thumbnail)
+        return Mistake(*context, f"confidence {moment.confidence:.2f}", _overlap(moment), moment, thumbnail)
     first, *others = _wrong_moments(outcome)
     answer = f"wrong at {len(others) + 1} of {len(outcome.moments)} moments, first at {first.time:g} s"
-    gold = f"IoU {first.iou:.2f}" if first.gold else "not visible"
-    return Mistake(*context, f"{answer} (visible {first.visible:.2f})", gold, first)
+    return Mistake(*context, f"{answer} (visible {first.visible:.2f})", _overlap(first), first)
+
+
+def _overlap(moment: Moment) -> str:
+    return f"the green box, IoU {moment.iou:.2f}" if moment.gold else "not visible"
 
 
 def _excerpt(value: Any) -> str:
@@ -90,7 +95,8 @@ def _thumbnail(medium: Path | str) -> str | None:
     """The picture as the model saw it. Nothing is downloaded a second time."""
     if not isinstance(medium, Path):
         return None
-    picture, file = open_picture(medium, Gate("image", medium.name, MediaLimits())).read(), io.BytesIO()
+    pixels = open_picture(medium, Gate("image", medium.name, MediaLimits())).read()
+    picture, file = PIL.Image.fromarray(pixels), io.BytesIO()
     picture.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     picture.save(file, "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

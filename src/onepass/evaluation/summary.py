@@ -15,7 +15,7 @@ TITLES = {
     "auroc": "AUROC",
     "automated_error": "Error among those",
     "automated_share": "Share to automate",
-    "box_iou": "Mean IoU of the boxes",
+    "box_iou": "Box IoU",
     "confidence_auroc": "Confidence AUROC",
     "ece": "ECE",
     "flip_rate": "Flips when reversed",
@@ -25,7 +25,7 @@ TITLES = {
     "success_auc": "Success AUC",
     "top_answer": "Same top answer",
 }
-COUNTS = ("questions", "failed", "moments")
+COUNTS = ("questions", "moments", "failed")
 
 
 def values(sections: Mapping[str, Metrics]) -> dict[str, Any]:
@@ -41,7 +41,8 @@ def list_failures(model: str, outcomes: Iterable[Outcome]) -> list[dict[str, Any
 
 
 def counts(metrics: Metrics) -> str:
-    return ", ".join(f"{metrics[name].value:,} {name}" for name in COUNTS if name in metrics)
+    counted = [(metrics[name].value, name) for name in COUNTS if name in metrics]
+    return ", ".join(f"{count:,} {name.removesuffix('s') if count == 1 else name}" for count, name in counted)
 
 
 def metric_rows(metrics: Metrics) -> list[tuple[str, str, str]]:
