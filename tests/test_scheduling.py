@@ -5,6 +5,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from support import QUESTIONS, assert_close
 
 import onepass
 from onepass.engine.packing import Capacity, Frame, Packing
-from onepass.engine.work import Part, Shared
+from onepass.engine.runner import Launched
+from onepass.engine.work import Part, Shared, Sight
 from onepass.kernels import PLAIN
 from onepass.kernels.layout import TABLE_WIDTH, Bounds
+from onepass.scheduler import Job
 
 
 def text(number, words=3, questions=QUESTIONS):
@@ -164,6 +167,41 @@ def test_a_failed_device_fails_every_call_instead_of_hanging(model):
     for call in [*(future.result for future in futures), lambda: model.system_one(**text(0))]:
         with pytest.raises(onepass.EngineError, match="illegal memory access"):
             call()
+
+
+@pytest.mark.parametrize("polls", [0, 3, 10**9], ids=["at once", "soon", "left to the worker"])
+def test_an_event_loop_drives_an_idle_engine_and_can_be_interrupted(model, polls, monkeypatch):
+    expected, asked = model.system_one(**text(0, questions=ONE)), count()
+    monkeypatch.setattr(Launched, "is_done", lambda _: next(asked) >= polls)
+    model.engine.graphs = SimpleNamespace(fitting=lambda _: None)  # as on a GPU, where a launch does not block
+
+    async def call(disturbance):
+        while model.scheduler.stalled_seconds:  # the worker is still on its way out
+            await asyncio.sleep(0.001)
+        task = asyncio.create_task(model.asystem_one(**text(0, questions=ONE)))
+        await asyncio.sleep(0)
+        assert model.scheduler._parked
+        disturbance(task)
+        return await task
+
+    assert asyncio.run(call(lambda _: None)) == expected
+    assert_close(asyncio.run(call(lambda _: model.system_one(**text(1)))), expected)  # a blocking call on the loop
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(call(asyncio.Task.cancel))
+    assert model.system_one(**text(0, questions=ONE)) == expected
+
+
+def test_a_pass_encodes_one_large_photo_at_most(model):
+    def job(pixels):
+        job = Job(model.plan(text(0, questions=ONE)).trees[0])
+        job.shared.sights = {"photo": Sight(b"", (1, pixels), torch.empty(1))} if pixels else {}
+        return job
+
+    photos, words = [job(1_600_000) for _ in range(3)], job(0)
+    with model.scheduler._changed:
+        model.scheduler._queue = [*photos, words]
+        assert list(model.scheduler._fill()) == [photos[0], words]
+        model.scheduler._queue = []
 
 
 def test_a_model_that_is_dropped_ends_its_thread(base_folder):

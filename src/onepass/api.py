@@ -63,7 +63,7 @@ class Model:
     async def asystem_one(self, **request: Any) -> Response:
         """`system_one` without blocking the event loop. Cancelling it drops the work that has not started."""
         plan = await self.aplan(request)
-        return self.respond(plan, await asyncio.wrap_future(self.submit(plan)))
+        return self.respond(plan, await self.arun(plan))
 
     def system_one_many(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Response]:
         """Answer dicts of `system_one`'s arguments, in order, reading only a few passes ahead.
@@ -113,6 +113,9 @@ class Model:
 
     def submit(self, plan: Plan) -> Future[Logits]:
         return self._feeder.submit(plan)
+
+    async def arun(self, plan: Plan) -> Logits:
+        return await self._feeder.arun(plan)
 
     def respond(self, plan: Plan, logits: Logits) -> Response:
         return respond(plan, logits, self.config.decision, self._confidence, self.name)

@@ -1,5 +1,6 @@
 """Getting a plan's trees to the scheduler: cache look-ups and decoding, off the thread that drives the device."""
 
+import asyncio
 from collections import deque
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
@@ -29,6 +30,11 @@ class Feeder:
         if not plan.request.has_media:
             return self._scheduler.run(self._job(plan.trees[0])) if plan.trees else {}
         return self._feed(plan, Future())
+
+    async def arun(self, plan: Plan) -> Logits:
+        if plan.trees and not plan.request.has_media:
+            return await self._scheduler.arun(self._job(plan.trees[0]))
+        return await asyncio.wrap_future(self.submit(plan))
 
     def submit(self, plan: Plan) -> Future[Logits]:
         """Return at once. Cancelling the future drops whatever has not started."""

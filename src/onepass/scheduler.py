@@ -1,5 +1,6 @@
 """Packing concurrent calls into passes. There is no timer: a pass takes whatever is waiting when the device is free."""
 
+import asyncio
 import threading
 import time
 from collections import deque
@@ -12,6 +13,10 @@ from onepass.engine.runner import Engine, Launched, Logits
 from onepass.engine.work import Part, Shared
 from onepass.errors import EngineError, RequestError
 from onepass.prompt.tokens import Segment, Tree
+
+PASS_PIXELS = 2 << 20  # for the tower: one photo, which already takes as long as a full pass of text
+POLLED_TOKENS = 512  # a pass this small is started from an event loop,
+POLL_SECONDS = 0.003  # which watches it for this long before it leaves it to the worker
 
 
 class Job:
@@ -53,12 +58,13 @@ def settle(future: Future[Logits], outcome: Logits | BaseException) -> None:
 
 
 Batch = dict[Job, list[Segment]]
+Running = list[tuple[Batch, Launched]]
 
 
 class Scheduler:
     """Each pass serves the oldest job first, so none starves, and fills up with the shortest, so they wait least.
 
-    A worker thread drives the engine. A blocking call that finds it idle drives it itself, and saves two thread wakes.
+    A worker thread drives the engine. A call that finds it idle drives it itself, and saves two thread wakes.
     """
 
     def __init__(self, engine: Engine, pass_tokens: int) -> None:
@@ -67,6 +73,7 @@ class Scheduler:
         self.passes = self.tokens = 0  # totals so far
         self._queue: list[Job] = []  # jobs with branches left to start, oldest first
         self._unfinished: set[Future[Logits]] = set()
+        self._parked: Running = []  # started by an event loop; whoever drives next collects it
         self._driving = False
         self._progress = 0.0  # when the driver last got something done
         self._changed = threading.Condition()
@@ -84,25 +91,40 @@ class Scheduler:
         return job.future
 
     def run(self, job: Job) -> Logits:
-        with self._changed:
-            alone = not (self._driving or self._queue or self.failure) and job.cost <= self.pass_tokens
-            if alone:
-                self._driving, self._progress = True, time.monotonic()
-                self._track(job)
+        alone = job.cost <= self.pass_tokens and self._claim(job)
         try:
             if not alone:
                 return self.submit(job).result()
-            self._collect(self._launch({job: job.take(self.pass_tokens)[0]}))
+            self._collect(self._launch({job: job.take(job.cost)[0]}))
             return job.future.result()
         finally:
             job.future.cancel()  # if the caller was interrupted
             if alone:
                 self._release()
 
-    @property
-    def queued_tokens(self) -> int:
-        with self._changed:
-            return sum([job.cost for job in self._queue])
+    async def arun(self, job: Job) -> Logits:
+        replays = self.engine.graphs and not job.shared.cache_key  # so starting it does not block the loop
+        if not (replays and job.cost <= POLLED_TOKENS and self._claim(job)):
+            return await asyncio.wrap_future(self.submit(job))
+        try:
+            self._parked = running = self._launch({job: job.take(job.cost)[0]})
+        finally:
+            self._release()  # never held across an await: the next task may make a blocking call
+        deadline, done = time.monotonic() + POLL_SECONDS, False
+        try:
+            while self._parked is running and not done and time.monotonic() < deadline:
+                await asyncio.sleep(0)
+                with suppress(RuntimeError):  # the worker meets a device's fault again, and reports it
+                    done = all(launched.is_done() for _, launched in running)
+        finally:
+            with self._changed:
+                if done := done and self._parked is running:
+                    self._parked = []
+                elif self._parked:
+                    self._changed.notify()
+        if done:
+            self._collect(running)
+        return job.future.result() if job.future.done() else await asyncio.wrap_future(job.future)
 
     @property
     def stalled_seconds(self) -> float:
@@ -127,6 +149,15 @@ class Scheduler:
         self._unfinished.add(job.future)
         job.future.add_done_callback(self._unfinished.discard)
 
+    def _claim(self, job: Job) -> bool:
+        """Become the driver, for this job alone, if nothing else is going on."""
+        with self._changed:
+            if self._driving or self._queue or self._parked or self.failure:
+                return False
+            self._driving, self._progress = True, time.monotonic()
+            self._track(job)
+            return True
+
     def _release(self) -> None:
         with self._changed:
             self._driving = False
@@ -136,24 +167,32 @@ class Scheduler:
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.failure or (self._queue and not self._driving))
+                self._changed.wait_for(lambda: self.failure or ((self._queue or self._parked) and not self._driving))
                 if self.failure:
                     return
                 self._driving, self._progress = True, time.monotonic()
+                running, self._parked = self._parked, []
             try:
-                self._drain()
+                self._drain(running)
             except Exception as error:
                 self.abort(f"the scheduler failed: {error!r}")
             self._release()
 
-    def _drain(self) -> None:
-        running = self._launch(self._fill())
-        while running:
-            # Queue the next pass behind this one only if it is nearly full. A small one is better left to grow.
-            ahead = self.engine.on_gpu and self.queued_tokens >= self.pass_tokens // 2
-            following = self._launch(self._fill(), running) if ahead else []
+    def _drain(self, running: Running) -> None:
+        while running := running or self._launch(self._fill()):
+            following = self._launch(self._fill(), running) if self._worth_queueing(running) else []
             self._collect(running)
-            running = following or self._launch(self._fill())
+            running = following
+
+    def _worth_queueing(self, running: Running) -> bool:
+        """Whether to start the next pass behind this one. Whatever arrives after that waits a pass longer.
+
+        So a small pass is left to grow, and media count only while no text is being served.
+        """
+        serving_text = any(not job.shared.sights for batch, _ in running for job in batch)
+        with self._changed:
+            tokens = sum([job.cost for job in self._queue if not (serving_text and job.shared.sights)])
+        return self.engine.on_gpu and tokens >= self.pass_tokens // 2
 
     def _fill(self, beside: Batch | None = None) -> Batch:
         """Take the next pass from the queue. One that runs `beside` a long pass is short, and shares no job with it."""
@@ -161,26 +200,27 @@ class Scheduler:
             self._queue = [job for job in self._queue if not job.future.done()]
             jobs = [job for job in self._queue if not beside or job not in beside]
             batch: Batch = {}
-            room = self.pass_tokens
+            room, pixels = self.pass_tokens, 0
             if jobs and not beside:
-                oldest = jobs[0]
+                oldest, pixels = jobs[0], jobs[0].shared.unseen
                 if oldest.least_cost > room:  # it runs alone, and lets short passes in between its layers
                     batch[oldest], room = oldest.take(room)[0], 0
                 else:
                     batch[oldest], tokens = oldest.take(room // 2 - oldest.shared.unread)
                     room -= oldest.shared.unread + tokens
             for job in sorted(jobs, key=lambda job: job.cost):
-                unread = 0 if job in batch else job.shared.unread
+                unread, unseen = (0, 0) if job in batch else (job.shared.unread, job.shared.unseen)
+                if unseen and (pixels or beside) and pixels + unseen > PASS_PIXELS:
+                    continue
                 if job.waiting and unread + job.waiting[0].length <= room:
+                    pixels += unseen
                     branches, tokens = job.take(room - unread)
                     batch.setdefault(job, []).extend(branches)
                     room -= unread + tokens
             self._queue = [job for job in self._queue if job.waiting]
             return batch
 
-    def _launch(
-        self, batch: Batch, earlier: list[tuple[Batch, Launched]] | None = None, more: bool = False
-    ) -> list[tuple[Batch, Launched]]:
+    def _launch(self, batch: Batch, earlier: Running | None = None, more: bool = False) -> Running:
         """Start a pass. If that fails, start its halves, so that only a branch that cannot run alone fails its job."""
         batch = {job: branches for job, branches in batch.items() if not job.future.done()}
         if not batch:
@@ -218,7 +258,7 @@ class Scheduler:
             return []
         return [*self._launch(halves[0], earlier, more or len(batch) == 1), *self._launch(halves[1], earlier, more)]
 
-    def _collect(self, running: list[tuple[Batch, Launched]]) -> None:
+    def _collect(self, running: Running) -> None:
         """Wait for these passes and hand out their logits, emptying the list."""
         while running:
             batch, launched = running.pop(0)

@@ -31,6 +31,9 @@ class Launched:
     logits: Tensor  # on the host
     done: torch.cuda.Event | None
 
+    def is_done(self) -> bool:
+        return not self.done or self.done.query()
+
     def wait(self) -> Logits:
         if self.done:
             self.done.synchronize()
@@ -145,7 +148,7 @@ class Engine:
         waiting = [(sight, sight.pixels) for sight in dict.fromkeys(sights) if sight.pixels is not None]
         pace = self._between_layers(meanwhile)
         while waiting:
-            totals = np.cumsum([len(pixels) * sight.size[0] * sight.size[1] for sight, pixels in waiting])
+            totals = np.cumsum([sight.unseen for sight, _ in waiting])
             count = max(1, int((totals <= TOWER_PIXELS).sum()))
             batch, waiting = waiting[:count], waiting[count:]
             outputs = self.see([self._fit(pixels, sight.size) for sight, pixels in batch])

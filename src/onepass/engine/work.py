@@ -20,6 +20,10 @@ class Sight:
     pixels: Tensor | None = None  # on the host, as `media.decode` gives them
     embeddings: Tensor | None = None  # [tokens, hidden], on the device
 
+    @property
+    def unseen(self) -> int:
+        return 0 if self.pixels is None else len(self.pixels) * self.size[0] * self.size[1]
+
 
 @dataclass(eq=False, slots=True)
 class Shared:
@@ -29,6 +33,11 @@ class Shared:
     sights: Mapping[Visual, Sight] = field(default_factory=dict)
     cache_key: bytes | None = None  # set if the prefix is worth caching
     memory: PrefixMemory | None = None  # set once the prefix has been run and kept
+
+    @property
+    def unseen(self) -> int:
+        """The pixels that the tower must encode before it can run a branch."""
+        return sum([sight.unseen for sight in self.sights.values()]) if self.sights else 0
 
     @property
     def unread(self) -> int:

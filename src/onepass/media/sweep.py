@@ -5,7 +5,6 @@ each gets a decoder of its own, and the packets between runs are never decoded. 
 hands each run over in pieces of bounded weight; a second pool converts frames while the decoders go on.
 """
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +23,7 @@ from onepass.media.limits import Gate
 from onepass.media.pixels import Pixels
 from onepass.media.sources import Source
 from onepass.media.timeline import MAX_REORDER, Timeline
-from onepass.media.workers import CORES, lanes_for, results_ahead, threads
+from onepass.media.workers import CORES, decoder_threads, lanes_for, results_ahead, threads
 
 _PIECE_BYTES = 24 << 20  # of packets, and of the resized frames they become
 
@@ -77,15 +76,16 @@ class Sweep:
 
     def frames(self) -> Iterator[Resized]:
         remaining = deque(sorted(self.wanted))
-        try:
-            for resized in self._decode(plan_runs(self.timeline, list(remaining), self.timeline.keyframes)):
-                remaining.popleft()
-                yield resized
-        except FalseKeyframeError:
-            yield from self._decode(plan_runs(self.timeline, list(remaining), self.timeline.keyframes[:1]))
+        with decoder_threads() as budget:
+            try:
+                for resized in self._decode(plan_runs(self.timeline, list(remaining), self.timeline.keyframes), budget):
+                    remaining.popleft()
+                    yield resized
+            except FalseKeyframeError:
+                yield from self._decode(plan_runs(self.timeline, list(remaining), self.timeline.keyframes[:1]), budget)
 
-    def _decode(self, runs: list[Run]) -> Iterator[Resized]:
-        lanes = lanes_for(len(runs), self.size.pixels)
+    def _decode(self, runs: list[Run], budget: int) -> Iterator[Resized]:
+        lanes = lanes_for(min(len(runs), budget), self.size.pixels)
         stop = threading.Event()
         with open_stream(self.source, self.gate) as stream, threads(lanes) as converters, threads(lanes) as decoders:
 
@@ -93,9 +93,8 @@ class Sweep:
                 packets, position = read_packets(stream), 0
                 packets_at_once = lanes * sum(map(len, runs)) / len(runs)
                 for run in runs:
-                    # Each run's share of the cores follows its length, so that runs end together. It is doubled,
-                    # because a frame thread spends much of its time waiting for the frames it refers to.
-                    share = min(CORES, math.ceil(2 * CORES * len(run) / packets_at_once))
+                    # Each run's share of the threads follows its length, so that runs end together.
+                    share = max(1, min(CORES, round(budget * len(run) / packets_at_once)))
                     piece = None
                     own = islice(packets, run.first - position, run.last + 1 - position)
                     for batch, is_last in self._pieces(run, own):

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 CORES = min(os.cpu_count() or 1, 16)  # FFmpeg's frame threading gains nothing beyond 16
 _PIXELS_AT_ONCE = 72_000_000  # two 8K frames
+_clips: set[object] = set()  # being decoded now, in the whole process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,6 +18,20 @@ Result = TypeVar("Result")
 def lanes_for(jobs: int, pixels: int) -> int:
     """How many jobs to run at once when each works on pictures of that many pixels."""
     return max(1, min(jobs, CORES, _PIXELS_AT_ONCE // pixels))
+
+
+@contextmanager
+def decoder_threads() -> Iterator[int]:
+    """How many threads one more clip may decode on.
+
+    Alone it gets two a core, because a frame thread mostly waits for the frames it refers to. Beside others it gets
+    few: threads then only cost CPU time, and a quarter of the cores must stay free for everything else.
+    """
+    _clips.add(clip := object())
+    try:
+        yield 2 * CORES if len(_clips) == 1 else max(1, CORES * 3 // 4 // len(_clips))
+    finally:
+        _clips.remove(clip)
 
 
 @contextmanager

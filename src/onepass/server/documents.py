@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections import Counter
 from typing import Any, NoReturn
 
+from onepass.data.requests import unique
 from onepass.server.faults import invalid, too_large
 from onepass.server.settings import MIB
 
@@ -13,13 +13,6 @@ MAX_TEXT_BYTES = 32 * MIB  # apart from the data URLs in `images` and `videos`
 MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the values that parsing would build
 LIFT_FROM_BYTES = 64 << 10
 MAX_LIFTED = 4096
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated key would silently drop a question, an option, or the text that a guard was to check."""
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.80} is given twice")
-    return fields
 
 
 def _finite(spelling: str) -> float:
@@ -31,7 +24,7 @@ def _refuse(spelling: str) -> NoReturn:
 
 
 # Hooks written in Python also let other threads run in the middle of a long document.
-_HOOKS: dict[str, Any] = {"object_pairs_hook": _unique, "parse_float": _finite, "parse_int": lambda text: int(text)}
+_HOOKS: dict[str, Any] = {"object_pairs_hook": unique, "parse_float": _finite, "parse_int": lambda text: int(text)}
 _DECODER = json.JSONDecoder(parse_constant=_refuse, **_HOOKS)
 
 

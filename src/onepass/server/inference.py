@@ -66,16 +66,17 @@ class Inference:
 
 async def answer(model: "Model", call: Call, plans: list["Plan"], exchange: Exchange, ticket: Ticket) -> Response:
     ticket.hold("tokens", sum([plan.input_tokens for plan in plans]))
-    futures = [model.submit(plan) for plan in plans]
+    # The others of a batch are queued first, so that they share the first one's passes.
+    futures = [model.submit(plan) for plan in plans[1:]]
     logits = []
     try:
-        for location, future in zip(call.requests, futures, strict=True):
+        for location, future in zip(call.requests, [None, *futures], strict=True):
             try:
-                logits.append(await asyncio.wrap_future(future))
+                logits.append(await (asyncio.wrap_future(future) if future else model.arun(plans[0])))
             except RequestError as error:
                 raise faults.located(error, location) from None
     finally:
-        for future in futures[len(logits) :]:
+        for future in futures:
             future.cancel()
     trees = [tree for plan in plans for tree in plan.trees]
     exchange.end_stage("queue", min([tree.started for tree in trees if tree.started]))

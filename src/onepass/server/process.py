@@ -15,6 +15,7 @@ import uvicorn
 
 from onepass.errors import EngineError, OnepassError
 from onepass.server.app import App
+from onepass.server.protocol import Protocol
 from onepass.server.service import Service, log
 from onepass.server.settings import Settings
 
@@ -32,7 +33,7 @@ def serve(load: Callable[[], "Model"], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C. What `load` raises ends the server, and is raised from here."""
     listener, service = _listen(settings), Service(settings)
     config = uvicorn.Config(
-        App(service), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+        App(service), http=Protocol, ws="none", lifespan="off", log_config=None, access_log=False,
         proxy_headers=False, server_header=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )  # fmt: skip
     server = uvicorn.Server(config)
