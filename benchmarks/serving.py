@@ -1,6 +1,7 @@
 """Loads a server with closed-loop clients, each in a process of its own, and prints rates and latencies.
 
     python -m benchmarks.serving --model FOLDER [-- SERVE FLAGS]    starts a server with its caches off
+    python -m benchmarks.serving --shape d3-edge [-- --tokenizer F] the same, on random weights built in memory
     python -m benchmarks.serving --url http://127.0.0.1:8899        uses a running one; reads ONEPASS_API_KEY
     python -m benchmarks.serving --stand-in                         the host's work alone, on a device that takes no time
 
@@ -258,6 +259,7 @@ def main() -> int:
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--url")
     target.add_argument("--model", metavar="FOLDER")
+    target.add_argument("--shape")
     target.add_argument("--stand-in", action="store_true")
     parser.add_argument(
         "--scenarios", nargs="*", choices=[*SCENARIOS, "python"], help="default: all but python; none with --requests"
@@ -275,6 +277,8 @@ def main() -> int:
     if arguments.model:
         caches_off = ("--tower-cache-bytes", "0", "--prefix-cache-bytes", "0")
         server = started("onepass", "serve", arguments.model, *caches_off, *arguments.flags)
+    elif arguments.shape:
+        server = started("benchmarks.serving_shape", arguments.shape, *arguments.flags)
     else:
         server = started("benchmarks.serving_stand_in") if arguments.stand_in else nullcontext(arguments.url)
     failed = 0
