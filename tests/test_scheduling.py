@@ -15,11 +15,13 @@ from hypothesis import strategies as st
 from support import QUESTIONS, assert_close
 
 import onepass
+from onepass import scheduler
 from onepass.engine.packing import Capacity, Frame, Packing
 from onepass.engine.runner import Launched
-from onepass.engine.work import Part, Shared, Sight
+from onepass.engine.work import Part, Shared
 from onepass.kernels import PLAIN
 from onepass.kernels.layout import TABLE_WIDTH, Bounds
+from onepass.media import decode
 from onepass.scheduler import Job
 
 
@@ -191,17 +193,43 @@ def test_an_event_loop_drives_an_idle_engine_and_can_be_interrupted(model, polls
     assert model.system_one(**text(0, questions=ONE)) == expected
 
 
-def test_a_pass_encodes_one_large_photo_at_most(model):
-    def job(pixels):
-        job = Job(model.plan(text(0, questions=ONE)).trees[0])
-        job.shared.sights = {"photo": Sight(b"", (1, pixels), torch.empty(1))} if pixels else {}
-        return job
+def photo_jobs(model, count):
+    """Jobs that are ready to submit, each with its own decoded picture."""
+    jobs = []
+    for shade in range(count):
+        plan = model.plan(text(0, questions=ONE) | {"images": [np.full((256, 256, 3), shade, np.uint8)]})
+        jobs.append(Job(plan.trees[0]))
+        undecoded = model._feeder._attach_sights(jobs[-1:])
+        for visual, pixels in decode(list(undecoded)):
+            undecoded[visual].pixels = pixels
+    return jobs
 
-    photos, words = [job(1_600_000) for _ in range(3)], job(0)
-    with model.scheduler._changed:
-        model.scheduler._queue = [*photos, words]
-        assert list(model.scheduler._fill()) == [photos[0], words]
-        model.scheduler._queue = []
+
+def test_text_is_answered_before_waiting_photos_are_encoded_in_turns(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "TOWER_TURN_PIXELS", 256 * 256)
+    events, see = [], model.engine.see
+    model.engine.see = lambda media: events.append(len(media)) or see(media)
+    jobs = photo_jobs(model, 2)
+    with Held(model):
+        futures = list(map(model.scheduler.submit, jobs))
+        model.submit(model.plan(text(1, questions=ONE))).add_done_callback(lambda _: events.append("text"))
+    assert all(future.result() for future in futures)
+    assert events == [1, "text", 1]  # the first turn follows the pass that was held
+
+
+def test_a_photo_that_the_tower_cannot_encode_fails_alone(model):
+    jobs, see = photo_jobs(model, 2), model.engine.see
+
+    def fail_on_black(media):
+        if any(not frames.any() for frames in media):
+            raise torch.OutOfMemoryError
+        return see(media)
+
+    model.engine.see = fail_on_black
+    with Held(model):
+        black, grey = map(model.scheduler.submit, jobs)
+    assert grey.result()
+    assert black.exception().reason == "out_of_memory"
 
 
 def test_a_model_that_is_dropped_ends_its_thread(base_folder):

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from itertools import accumulate
 
 import torch
 
@@ -14,7 +15,7 @@ from onepass.engine.work import Part, Shared
 from onepass.errors import EngineError, RequestError
 from onepass.prompt.tokens import Segment, Tree
 
-PASS_PIXELS = 2 << 20  # for the tower: one photo, which already takes as long as a full pass of text
+TOWER_TURN_PIXELS = 2 << 20  # encoded between two passes: one photo, which takes about as long as a full pass
 POLLED_TOKENS = 512  # a pass this small is started from an event loop,
 POLL_SECONDS = 0.003  # which watches it for this long before it leaves it to the worker
 
@@ -28,6 +29,11 @@ class Job:
         self.waiting_tokens = sum([branch.length for branch in tree.branches])
         self.logits: Logits = {}
         self.future: Future[Logits] = Future()
+        self.encodes_ahead = True
+
+    @property
+    def awaits_tower(self) -> bool:
+        return bool(self.shared.sights and self.encodes_ahead and self.shared.unseen())
 
     @property
     def cost(self) -> int:
@@ -179,41 +185,59 @@ class Scheduler:
             self._release()
 
     def _drain(self, running: Running) -> None:
-        while running := running or self._launch(self._fill()):
-            following = self._launch(self._fill(), running) if self._worth_queueing(running) else []
+        while running := running or self._start([]):
+            following = self._start(running) if self._worth_queueing(running) else []
             self._collect(running)
             running = following
 
     def _worth_queueing(self, running: Running) -> bool:
-        """Whether to start the next pass behind this one. Whatever arrives after that waits a pass longer.
+        """Whether to start the next pass behind this one. Text that arrives after that waits a pass longer.
 
-        So a small pass is left to grow, and media count only while no text is being served.
+        So while text is being served, a pass that it would not half fill is left to grow.
         """
         serving_text = any(not job.shared.sights for batch, _ in running for job in batch)
         with self._changed:
-            tokens = sum([job.cost for job in self._queue if not (serving_text and job.shared.sights)])
-        return self.engine.on_gpu and tokens >= self.pass_tokens // 2
+            text_tokens = sum([job.cost for job in self._queue if not job.shared.sights])
+        return self.engine.on_gpu and (not serving_text or text_tokens >= self.pass_tokens // 2)
+
+    def _start(self, earlier: Running) -> Running:
+        """A pass, and behind it the tower for the next one: no answer waits for media that it does not read."""
+        running = self._launch(self._fill(), earlier)
+        if not self.engine.on_gpu:  # the pass has already run
+            self._collect(running)
+        return running + self._encode_ahead()
+
+    def _encode_ahead(self) -> Running:
+        with self._changed:
+            unseen = [(job, sight) for job in self._queue if job.awaits_tower for sight in job.shared.unseen()]
+        if not unseen:
+            return []
+        totals = accumulate(sight.unseen_pixels for _, sight in unseen)
+        chosen = unseen[: max(1, sum(total <= TOWER_TURN_PIXELS for total in totals))]
+        try:
+            return [({}, self.engine.encode([sight for _, sight in chosen]))]
+        except Exception:  # their own passes try again, and tell whose fault it is
+            for job, _ in chosen:
+                job.encodes_ahead = False
+            return []
 
     def _fill(self, beside: Batch | None = None) -> Batch:
         """Take the next pass from the queue. One that runs `beside` a long pass is short, and shares no job with it."""
         with self._changed:
             self._queue = [job for job in self._queue if not job.future.done()]
-            jobs = [job for job in self._queue if not beside or job not in beside]
+            jobs = [job for job in self._queue if not job.awaits_tower and job not in (beside or ())]
             batch: Batch = {}
-            room, pixels = self.pass_tokens, 0
+            room = self.pass_tokens
             if jobs and not beside:
-                oldest, pixels = jobs[0], jobs[0].shared.unseen
+                oldest = jobs[0]
                 if oldest.least_cost > room:  # it runs alone, and lets short passes in between its layers
                     batch[oldest], room = oldest.take(room)[0], 0
                 else:
                     batch[oldest], tokens = oldest.take(room // 2 - oldest.shared.unread)
                     room -= oldest.shared.unread + tokens
             for job in sorted(jobs, key=lambda job: job.cost):
-                unread, unseen = (0, 0) if job in batch else (job.shared.unread, job.shared.unseen)
-                if unseen and (pixels or beside) and pixels + unseen > PASS_PIXELS:
-                    continue
+                unread = 0 if job in batch else job.shared.unread
                 if job.waiting and unread + job.waiting[0].length <= room:
-                    pixels += unseen
                     branches, tokens = job.take(room - unread)
                     batch.setdefault(job, []).extend(branches)
                     room -= unread + tokens
@@ -234,6 +258,7 @@ class Scheduler:
             self._progress = time.monotonic()
             self._collect(earlier or [])
             self._collect(self._launch(self._fill(beside=batch)))
+            self._collect(self._encode_ahead())
 
         try:
             launched = self.engine.launch(parts, meanwhile if tokens > self.pass_tokens else None)

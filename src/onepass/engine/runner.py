@@ -83,6 +83,15 @@ class Engine:
             self.prefix_cache.clear()
             return self._launch(parts, meanwhile)
 
+    def encode(self, sights: list[Sight]) -> Launched:
+        """Start the tower on media that a later pass will read. `launch` encodes whatever it still needs."""
+        with torch.inference_mode(), self.on_device():
+            self._encode(sights, None)
+            return Launched([], torch.empty(0, device="cpu"), self._mark())
+
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self.on_gpu else None
+
     def _launch(self, parts: Sequence[Part], meanwhile: Callable[[], None] | None) -> Launched:
         packing = Packing(parts)
         if packing.media:
@@ -102,7 +111,7 @@ class Engine:
             shared.memory = memory
             if shared.cache_key:
                 self.prefix_cache.put(shared.cache_key, memory)
-        return Launched(packing.branches, logits, torch.cuda.current_stream().record_event() if self.on_gpu else None)
+        return Launched(packing.branches, logits, self._mark())
 
     def _replay(self, graph: PassGraph, packing: Packing) -> Tensor:
         graph.numbers.copy_(self._stage(packing, graph.frame), non_blocking=True)
@@ -148,7 +157,7 @@ class Engine:
         waiting = [(sight, sight.pixels) for sight in dict.fromkeys(sights) if sight.pixels is not None]
         pace = self._between_layers(meanwhile)
         while waiting:
-            totals = np.cumsum([sight.unseen for sight, _ in waiting])
+            totals = np.cumsum([sight.unseen_pixels for sight, _ in waiting])
             count = max(1, int((totals <= TOWER_PIXELS).sum()))
             batch, waiting = waiting[:count], waiting[count:]
             outputs = self.see([self._fit(pixels, sight.size) for sight, pixels in batch])

@@ -21,7 +21,7 @@ class Sight:
     embeddings: Tensor | None = None  # [tokens, hidden], on the device
 
     @property
-    def unseen(self) -> int:
+    def unseen_pixels(self) -> int:
         return 0 if self.pixels is None else len(self.pixels) * self.size[0] * self.size[1]
 
 
@@ -34,10 +34,9 @@ class Shared:
     cache_key: bytes | None = None  # set if the prefix is worth caching
     memory: PrefixMemory | None = None  # set once the prefix has been run and kept
 
-    @property
-    def unseen(self) -> int:
-        """The pixels that the tower must encode before it can run a branch."""
-        return sum([sight.unseen for sight in self.sights.values()]) if self.sights else 0
+    def unseen(self) -> list[Sight]:
+        """What the tower must encode before a branch can run."""
+        return [sight for sight in self.sights.values() if sight.pixels is not None]
 
     @property
     def unread(self) -> int:

@@ -19,6 +19,7 @@ _CONFINED = {
     "protocol_whitelist": "none",  # and whatever a file refers to cannot be opened
 }
 _FORMATS = "MP4, QuickTime, WebM, Matroska, MPEG-TS, MPEG-PS, AVI, FLV, WMV, Ogg, GIF"
+_READ_BYTES = 256 << 10  # each read calls back into Python, and so waits for the GIL
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = re.compile(_MATROSKA + b".*?\x18\x53\x80\x67(.{8})", re.DOTALL)
 
@@ -34,7 +35,12 @@ def open_stream(source: Source, gate: Gate) -> Iterator[VideoStream]:
         try:
             # Without skip_frame, FFmpeg decodes frames only to describe the streams.
             container = av.open(
-                file, "r", options={"skip_frame": "all"}, container_options=_CONFINED, metadata_errors="replace"
+                file,
+                "r",
+                options={"skip_frame": "all"},
+                container_options=_CONFINED,
+                metadata_errors="replace",
+                buffer_size=_READ_BYTES,
             )
         except av.FFmpegError as error:
             if head[4:8] == b"ftyp" or head.startswith(_MATROSKA):

@@ -27,6 +27,7 @@ WATCH_SECONDS = 0.25
 FAREWELL_SECONDS = 2.0  # for the refusals that end a drain
 # With Python's 5 ms, a thread that plans a large request would hold up each step of the event loop and of the engine.
 SWITCH_SECONDS = 0.0005
+YOUNG_OBJECTS = 20_000  # between collections; with Python's 700, the requests in flight are walked again and again
 
 
 def serve(load: Callable[[], "Model"], settings: Settings) -> None:
@@ -47,6 +48,7 @@ def serve(load: Callable[[], "Model"], settings: Settings) -> None:
             log.info("listening on %s; loading the model", url)
             service.start(load)
             gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, while every request waits
+            gc.set_threshold(YOUNG_OBJECTS)
             sys.setswitchinterval(SWITCH_SECONDS)
             log.info("ready: %s; the playground is at %s", service.model, url)
             _watch(service, http)
