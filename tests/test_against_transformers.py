@@ -46,10 +46,11 @@ def test_backbone(tmp_path, mode, state):
     with onepass.load(folder, "cpu", "float32") as model:
         plan = model.plan({"state": state, "questions": QUESTIONS})
         logits, reference = model.submit(plan).result(), stock_from_files(model, folder)
+        network = model.engine.network
     [tree] = plan.trees
     assert len(tree.branches) == 3
     for branch in tree.branches:
-        expected = stock.text_logits(reference, model.engine.network, tree.prefix, branch)
+        expected = stock.text_logits(reference, network, tree.prefix, branch)
         np.testing.assert_allclose(logits[branch], expected, atol=5e-5)
 
 

@@ -1,6 +1,7 @@
 """What is refused, with what message, and what the rest of the request still gets."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from support import QUESTIONS, assert_close
 import onepass
 from onepass.answers.decisions import answer_decision
 from onepass.checkpoint.synthetic import READ_ONCE, write_random_checkpoint
+from onepass.prompt import planner
 from onepass.request.questions import Decision
 from onepass.request.text import References, split_images
 
@@ -106,6 +108,17 @@ def test_255_questions_and_255_options(once_model):
     assert_close(
         answers["200"], once_model.system_one(state="It is 7.", questions={"q": questions["200"]})["answers"]["q"]
     )
+
+
+def test_counting_stops_far_past_the_limit(base_model):
+    answer = base_model.system_one(state="word " * 1_000_000, questions={"q": GOOD})["answers"]["q"]
+    assert re.match(r"the prompt has at least \d{6} tokens and the maximum context length is 262144", answer["message"])
+
+
+def test_too_many_prompts_are_refused(once_model, monkeypatch):
+    monkeypatch.setattr(planner, "MAX_PROMPTS", 2)
+    with pytest.raises(onepass.RequestError, match="over 2 prompts"):
+        once_model.system_one(state="Hi", questions=QUESTIONS)
 
 
 def test_long_context_lifts_the_validated_length(tmp_path):

@@ -62,6 +62,34 @@ def test_a_cached_prefix_costs_only_the_new_question(load):
     assert uncached.engine.prefix_cache.nbytes == uncached.engine.tower_cache.nbytes == 0
 
 
+def test_waiting_questions_on_one_state_read_it_once(load):
+    model, state = load(pass_tokens=8192), "A long document. " * 40
+    requests = [{"state": state, "questions": {"q": {"type": "noul", "instructions": f"Is it {i}?"}}} for i in range(8)]
+
+    async def gather():
+        return await asyncio.gather(*(model.asystem_one(**request) for request in requests))
+
+    responses, trees = asyncio.run(gather()), [model.plan(request).trees[0] for request in requests]
+    assert model.scheduler.tokens == trees[0].prefix.length + sum(tree.branches[0].length for tree in trees)
+    assert_close(responses, list(load(prefix_cache_bytes=0).system_one_many(requests)))
+
+
+def test_a_buffer_may_be_refilled_between_requests(load):
+    def camera(buffer):
+        for seed in range(3):
+            buffer[:] = noise(64, 64, seed=seed)
+            yield {"state": "See.", "questions": QUESTIONS, "images": [buffer]}
+
+    expected = [load().system_one(**request) for request in camera(noise(64, 64))]
+    assert_close(list(load(pass_tokens=8192).system_one_many(camera(noise(64, 64)))), expected)
+
+
+def test_many_large_pictures_are_resized_before_they_are_staged():
+    visuals = [open_image(np.full((3000, 3000, 3), i, np.uint8), "photo", MediaLimits()).visual for i in range(2)]
+    staged = decode(visuals, lambda *shape: torch.zeros(shape, dtype=torch.uint8))
+    assert [pixels.shape for _, pixels in staged] == [(1, 1280, 1280, 3)] * 2
+
+
 def test_caches_tell_contents_apart(load):
     model, uncached = load(), load(tower_cache_bytes=0, prefix_cache_bytes=0)
     for state, seed in [("A", 0), ("B", 0), ("A", 1)]:
@@ -122,8 +150,8 @@ def test_every_box_has_area_and_lies_in_the_picture(logits):
 def test_a_long_track_holds_a_few_windows_at_a_time(load, monkeypatch):
     model, ahead = load(pass_tokens=8192), []
 
-    def watched(visuals, stage):
-        for number, decoded in enumerate(decode(visuals, stage)):
+    def watched(*arguments):
+        for number, decoded in enumerate(decode(*arguments)):
             ahead.append(number - len(model.encoded))
             yield decoded
 
@@ -139,8 +167,9 @@ def test_a_long_track_holds_a_few_windows_at_a_time(load, monkeypatch):
 
 def test_a_picture_that_is_damaged_past_its_header_is_named(once_model):
     damaged = encoded(noise(300, 300), "JPEG")[:5000]
-    with pytest.raises(onepass.RequestError, match=r"images\[1\]"):
-        once_model.system_one(state="See.", questions=QUESTIONS, images=[noise(32, 32), damaged])
+    request = {"state": "See.", "questions": QUESTIONS, "images": [noise(32, 32), damaged]}
+    with pytest.raises(onepass.RequestError, match=r"requests\[0\]: images\[1\]"):
+        list(once_model.system_one_many([request]))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

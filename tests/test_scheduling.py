@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from onepass.engine.runner import Launched
 from onepass.engine.work import Part, Shared
 from onepass.kernels import PLAIN
 from onepass.kernels.layout import TABLE_WIDTH, Bounds
+from onepass.kernels.plain import attention
 from onepass.media import decode
 from onepass.scheduler import Job
 
@@ -240,6 +242,35 @@ def test_a_model_that_is_dropped_ends_its_thread(base_folder):
     gc.collect()
     worker.join(10)
     assert not worker.is_alive()
+
+
+def test_closing_frees_the_weights(model):
+    weights = weakref.ref(model.engine.network)
+    list(model.system_one_many([text(0)]))
+    model.close()
+    assert weights() is None
+
+
+def test_a_forked_process_is_told_so_instead_of_hanging(model, monkeypatch):
+    monkeypatch.setattr(scheduler.os, "getpid", lambda: -1)
+    with pytest.raises(onepass.EngineError, match="fork"):
+        model.system_one(**text(0))
+
+
+def test_long_attention_pauses_between_slices(model, monkeypatch):
+    [tree], pauses = model.plan(text(0, 300, ONE)).trees, []
+
+    def run():
+        pauses.append(0)
+        launched = model.engine.launch(
+            [Part(Shared(tree.prefix), tree.branches)], lambda: pauses.append(pauses.pop() + 1)
+        )
+        return launched.wait()[tree.branches[0]]
+
+    whole = run()
+    monkeypatch.setattr(attention, "SLICE_SCORES", 100_000)
+    np.testing.assert_allclose(run(), whole, atol=1e-5)
+    assert pauses[1] > pauses[0] + 20
 
 
 def test_the_caller_s_autocast_does_not_reach_the_model(model):

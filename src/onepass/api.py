@@ -3,10 +3,10 @@
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from inspect import signature
-from typing import Any, Self
+from contextlib import closing
+from typing import Any, Self, cast
 
 import torch
 
@@ -17,12 +17,13 @@ from onepass.errors import RequestError
 from onepass.feeder import IMAGE_REQUESTS, Feeder
 from onepass.media import ImageInput, VideoInput
 from onepass.prompt.planner import Plan, Planner
-from onepass.request import Request, parse_request
+from onepass.request import REQUEST_FIELDS, Request, parse_request
 from onepass.scheduler import Scheduler
 
 INLINE_CHARACTERS = 8192  # a text request up to this size is planned on the event loop: about a millisecond
 PASSES_AHEAD = 3  # how much work `system_one_many` keeps queued
-REQUEST_FIELDS = frozenset(signature(parse_request).parameters) - {"config"}
+
+Outcome = tuple[Plan, Logits] | RequestError
 
 
 class Model:
@@ -34,7 +35,7 @@ class Model:
         self.self_check: dict[str, float] = {}  # the tuned path's gaps from the plain one; empty on the plain path
         self._confidence: Confidence = confidence
         self._feeder = Feeder(scheduler)
-        self.close = weakref.finalize(self, scheduler.close)  # fails the calls in progress and stops the worker
+        self.close = weakref.finalize(self, scheduler.close)  # fails the calls in progress and frees the memory
 
     def system_one(
         self,
@@ -70,34 +71,11 @@ class Model:
 
         A fault of a whole request is raised in its turn, after the responses before it.
         """
-        pending: deque[tuple[Plan, Future[Logits], int]] = deque()
-        budget = room = PASSES_AHEAD * self.scheduler.pass_tokens
-        fault: Exception | None = None
-        numbered = enumerate(requests)
-        try:
-            while True:
-                try:
-                    index, request = next(numbered)
-                    plan = self._plan_numbered(index, request)
-                    # A request with media also holds its files, however few tokens it has.
-                    weight = min(
-                        max(plan.input_tokens, budget // IMAGE_REQUESTS * plan.request.has_media, 1), budget // 2
-                    )
-                    pending.append((plan, self.submit(plan), weight))
-                    room -= weight
-                except Exception as error:
-                    fault = error
-                while pending and (fault or room <= 0 or pending[0][1].done()):
-                    plan, future, weight = pending[0]
-                    yield self.respond(plan, future.result())
-                    room += pending.popleft()[2]
-                if isinstance(fault, StopIteration):
-                    return
-                if fault:
-                    raise fault
-        finally:
-            for _, future, _ in pending:
-                future.cancel()
+        with closing(self.run_many(requests)) as outcomes:
+            for index, outcome in enumerate(outcomes):
+                if isinstance(outcome, RequestError):
+                    raise RequestError(f"requests[{index}]: {outcome}", outcome.reason) from outcome
+                yield self.respond(*outcome)
 
     # The steps of a call, for a caller that looks at the plan, its errors or its token count, before running it.
 
@@ -117,6 +95,30 @@ class Model:
     async def arun(self, plan: Plan) -> Logits:
         return await self._feeder.arun(plan)
 
+    def run_many(self, requests: Iterable[Mapping[str, Any]]) -> Generator[Outcome]:
+        """Each request's plan and logits, or its fault, in order. What `requests` raises comes in its turn too."""
+        pending: deque[tuple[Plan | None, Future[Logits], int]] = deque()
+        budget = room = PASSES_AHEAD * self.scheduler.pass_tokens
+        remaining, end = iter(requests), None
+        try:
+            while pending or not end:
+                if pending and (end or room <= 0 or pending[0][1].done()):
+                    plan, future, _ = pending[0]
+                    fault = future.exception()
+                    yield fault if isinstance(fault, RequestError) else (cast(Plan, plan), future.result())
+                    room += pending.popleft()[2]
+                    continue
+                try:
+                    pending.append(self._start(next(remaining), budget))
+                    room -= pending[-1][2]
+                except Exception as error:
+                    end = error
+            if not isinstance(end, StopIteration):
+                raise end
+        finally:
+            for _, future, _ in pending:
+                future.cancel()
+
     def respond(self, plan: Plan, logits: Logits) -> Response:
         return respond(plan, logits, self.config.decision, self._confidence, self.name)
 
@@ -130,7 +132,7 @@ class Model:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.engine.network.dtype
+        return self.engine.dtype
 
     @property
     def tuned(self) -> bool:
@@ -158,8 +160,14 @@ class Model:
             raise RequestError(f"the request lacks `{min(missing)}`")
         return parse_request(self.config, **request)
 
-    def _plan_numbered(self, index: int, request: Mapping[str, Any]) -> Plan:
+    def _start(self, request: Mapping[str, Any], budget: int) -> tuple[Plan | None, Future[Logits], int]:
+        """A request of `run_many`, and how much of the budget it takes. Media hold memory, whatever their tokens."""
+        least = budget // IMAGE_REQUESTS
         try:
-            return self.plan(request)
+            plan = self.plan(request)
         except RequestError as error:
-            raise RequestError(f"requests[{index}]: {error}", error.reason) from error
+            refused: Future[Logits] = Future()
+            refused.set_exception(error)
+            return None, refused, least
+        weight = max(plan.input_tokens, least if plan.request.has_media else 1)
+        return plan, self.submit(plan), min(weight, budget // 2)

@@ -96,14 +96,15 @@ def _draw(canvas: PIL.Image.Image, boxes: Mapping[str, dict | None]) -> None:
     pen = ImageDraw.Draw(canvas)
     stroke = max(2, round(max(canvas.size) / 400))
     font = ImageFont.load_default(max(11, 7 * stroke))
-    for (label, answer), colour in zip(boxes.items(), cycle(_COLOURS)):
+    for number, ((label, answer), colour) in enumerate(zip(boxes.items(), cycle(_COLOURS)), 1):
         if answer is None:
             continue
         left, top, right, bottom = (
             round(answer["box"][edge] * (side - 1)) for edge, side in zip(_EDGES, canvas.size * 2, strict=True)
         )
         pen.rectangle((left, top, right, bottom), outline=colour, width=stroke)
-        caption = f"{label} {answer['confidence']:.2f}"
+        name = label if label.isascii() else f"#{number}"  # Pillow's own font has no other letters
+        caption = f"{name} {answer['confidence']:.2f}"
         _, _, text_width, text_height = pen.textbbox((0, 0), caption, font)
         width, height = text_width + 2 * stroke, text_height + stroke
         x, y = max(0, min(left, canvas.width - width)), max(0, top - height)  # above the box, within the picture

@@ -49,12 +49,14 @@ class Feeder:
                 settle(future, error)
 
         if plan.trees:
+            self._scheduler.check_usable()
             (self._videos if plan.request.videos else self._images).submit(feed)
         else:
             future.set_result({})
         return future
 
     def _job(self, tree: Tree) -> Job:
+        self._scheduler.check_usable()
         job, prefix, cache = Job(tree), tree.prefix, self._engine.prefix_cache
         if (
             prefix
@@ -67,8 +69,13 @@ class Feeder:
 
     def _feed(self, plan: Plan, outcome: Future[Logits]) -> Logits:
         """Run each tree as soon as its media are decoded. Only jobs that are yet to finish hold pixels."""
-        if outcome.cancelled():
-            raise CancelledError
+
+        def stop_if_unwanted() -> None:
+            if outcome.cancelled():
+                raise CancelledError
+            self._scheduler.check_usable()
+
+        stop_if_unwanted()
         blocked = list(map(self._job, plan.trees))
         undecoded = self._attach_sights(blocked)
         running: deque[Future[Logits]] = deque()
@@ -79,13 +86,11 @@ class Feeder:
                 future.cancel()
 
         outcome.add_done_callback(drop)
+        stage = self._engine.stage_pixels if self._engine.graphs else None
         try:
-            with closing(
-                decode(list(undecoded), self._engine.stage_pixels if self._engine.graphs else None)
-            ) as decoded:
+            with closing(decode(list(undecoded), stage, stop_if_unwanted)) as decoded:
                 while blocked:
-                    if outcome.cancelled():
-                        raise CancelledError
+                    stop_if_unwanted()
                     pending = set(undecoded.values())
                     job = next((job for job in blocked if pending.isdisjoint(job.shared.sights.values())), None)
                     if job is None:

@@ -1,6 +1,7 @@
 """Packing concurrent calls into passes. There is no timer: a pass takes whatever is waiting when the device is free."""
 
 import asyncio
+import os
 import threading
 import time
 from collections import deque
@@ -16,6 +17,8 @@ from onepass.errors import EngineError, RequestError
 from onepass.prompt.tokens import Segment, Tree
 
 TOWER_TURN_PIXELS = 2 << 20  # encoded between two passes: one photo, which takes about as long as a full pass
+CONSIDERED_JOBS = 512  # the oldest, for each pass; looking at all of a long queue would take longer than the pass
+CLOSING_SECONDS = 20  # for the layer that is running
 POLLED_TOKENS = 512  # a pass this small is started from an event loop,
 POLL_SECONDS = 0.003  # which watches it for this long before it leaves it to the worker
 
@@ -82,14 +85,20 @@ class Scheduler:
         self._parked: Running = []  # started by an event loop; whoever drives next collects it
         self._driving = False
         self._progress = 0.0  # when the driver last got something done
+        self._process = os.getpid()
         self._changed = threading.Condition()
         self._worker = threading.Thread(target=self._work, name="onepass-scheduler", daemon=True)
         self._worker.start()
 
+    def check_usable(self) -> None:
+        if self.failure:
+            raise EngineError(*self.failure.args)
+        if os.getpid() != self._process:
+            raise EngineError("a model cannot be used across a fork; load it in the process that calls it")
+
     def submit(self, job: Job) -> Future[Logits]:
         with self._changed:
-            if self.failure:
-                raise EngineError(*self.failure.args)
+            self.check_usable()
             self._queue.append(job)
             self._track(job)
             if not self._driving:
@@ -149,7 +158,8 @@ class Scheduler:
     def close(self) -> None:
         self.abort("the model was closed")
         if threading.current_thread() is not self._worker:
-            self._worker.join(timeout=5)  # a thread that is inside PyTorch when Python exits aborts the process
+            self._worker.join(CLOSING_SECONDS)  # a thread that is inside PyTorch when Python exits aborts the process
+        self.engine.release()
 
     def _track(self, job: Job) -> None:
         self._unfinished.add(job.future)
@@ -197,7 +207,7 @@ class Scheduler:
         """
         serving_text = any(not job.shared.sights for batch, _ in running for job in batch)
         with self._changed:
-            text_tokens = sum([job.cost for job in self._queue if not job.shared.sights])
+            text_tokens = sum([job.cost for job in self._queue[:CONSIDERED_JOBS] if not job.shared.sights])
         return self.engine.on_gpu and (not serving_text or text_tokens >= self.pass_tokens // 2)
 
     def _start(self, earlier: Running) -> Running:
@@ -209,7 +219,8 @@ class Scheduler:
 
     def _encode_ahead(self) -> Running:
         with self._changed:
-            unseen = [(job, sight) for job in self._queue if job.awaits_tower for sight in job.shared.unseen()]
+            jobs = self._queue[:CONSIDERED_JOBS]
+        unseen = [(job, sight) for job in jobs if job.awaits_tower for sight in job.shared.unseen()]
         if not unseen:
             return []
         totals = accumulate(sight.unseen_pixels for _, sight in unseen)
@@ -224,8 +235,8 @@ class Scheduler:
     def _fill(self, beside: Batch | None = None) -> Batch:
         """Take the next pass from the queue. One that runs `beside` a long pass is short, and shares no job with it."""
         with self._changed:
-            self._queue = [job for job in self._queue if not job.future.done()]
-            jobs = [job for job in self._queue if not job.awaits_tower and job not in (beside or ())]
+            considered = [job for job in self._queue[:CONSIDERED_JOBS] if not job.future.done()]
+            jobs = self._ready(considered, beside or {})
             batch: Batch = {}
             room = self.pass_tokens
             if jobs and not beside:
@@ -241,8 +252,22 @@ class Scheduler:
                     branches, tokens = job.take(room - unread)
                     batch.setdefault(job, []).extend(branches)
                     room -= unread + tokens
-            self._queue = [job for job in self._queue if job.waiting]
+            self._queue[:CONSIDERED_JOBS] = [job for job in considered if job.waiting]
             return batch
+
+    def _ready(self, jobs: list[Job], beside: Batch) -> list[Job]:
+        """Those that can run now. Of jobs with the same prefix, one reads it and the others wait to find it cached."""
+        ready, being_read = [], {job.shared.cache_key for job in beside}
+        for job in jobs:
+            if job.shared.unread and (key := job.shared.cache_key):
+                if key in self.engine.prefix_cache:
+                    job.shared.memory = self.engine.prefix_cache.get(key)
+                elif key in being_read:
+                    continue
+                being_read.add(key)
+            if not job.awaits_tower and job not in beside:
+                ready.append(job)
+        return ready
 
     def _launch(self, batch: Batch, earlier: Running | None = None, more: bool = False) -> Running:
         """Start a pass. If that fails, start its halves, so that only a branch that cannot run alone fails its job."""
@@ -252,16 +277,19 @@ class Scheduler:
         parts = [Part(job.shared, branches, more or bool(job.waiting)) for job, branches in batch.items()]
         tokens = sum([part.shared.unread + sum([branch.length for branch in part.branches]) for part in parts])
 
+        is_long = tokens > self.pass_tokens
+
         def meanwhile() -> None:
             if all(job.future.done() for job in batch):
                 raise _Abandoned
             self._progress = time.monotonic()
-            self._collect(earlier or [])
-            self._collect(self._launch(self._fill(beside=batch)))
-            self._collect(self._encode_ahead())
+            if is_long:
+                self._collect(earlier or [])
+                self._collect(self._launch(self._fill(beside=batch)))
+                self._collect(self._encode_ahead())
 
         try:
-            launched = self.engine.launch(parts, meanwhile if tokens > self.pass_tokens else None)
+            launched = self.engine.launch(parts, meanwhile if is_long or not self.engine.on_gpu else None)
             self.passes, self.tokens = self.passes + 1, self.tokens + tokens
             return [(batch, launched)]
         except _Abandoned:
@@ -299,7 +327,7 @@ class Scheduler:
 
 
 class _Abandoned(Exception):
-    """Nobody is waiting for the long pass any more."""
+    """Nobody is waiting for the pass any more."""
 
 
 def _halve(batch: Batch) -> tuple[Batch, Batch] | None:

@@ -12,7 +12,8 @@ from onepass.checkpoint.synthetic import READ_ONCE, write_random_checkpoint
 from onepass.cli import main
 from onepass.data import Row
 from onepass.evaluation import intervals
-from onepass.evaluation.running import MEDIA_ROWS_AHEAD, run_rows
+from onepass.evaluation.running import run_rows
+from onepass.feeder import IMAGE_REQUESTS
 
 MARKUP = '</td><script>alert(1)</script><img src="x">{{ 7 * 7 }}'
 
@@ -119,7 +120,7 @@ def test_few_rows_are_held_at_once_even_if_they_have_no_tokens(once_model, tmp_p
     request = {"state": "", "questions": {"q": FOLLOW}, "images": [write_picture(tmp_path / "a.png")]}
     rows = iter([Row(line, request, {}) for line in range(100)])
     next(run_rows(once_model, rows))
-    assert 1 < next(rows).line <= MEDIA_ROWS_AHEAD
+    assert next(rows).line <= IMAGE_REQUESTS
 
 
 @pytest.mark.parametrize(

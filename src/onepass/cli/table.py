@@ -1,5 +1,6 @@
 """Responses as tables for people."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,10 @@ def format_response(response: dict[str, Any]) -> str:
 
 
 def printable(value: object) -> str:
-    """Text that cannot move the cursor or restyle the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(value))
+    """Text that standard output can encode, and that cannot move the cursor or restyle the terminal."""
+    text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(value))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _lines(name: str, answer: dict[str, Any]) -> Iterator[str]:

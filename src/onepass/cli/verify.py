@@ -47,13 +47,14 @@ def _check_model(arguments: argparse.Namespace) -> dict[str, tuple[str, str]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TunedPathWarning)
         model = load_model(arguments)
+    was_tuned = model.tuned
     with model:
         question = {"type": "noul", "instructions": "Did the backup complete?"}
         answer = model.system_one(state="The backup completed.", questions={"q": question})["answers"]["q"]
     where = f"on {model.device} in {str(model.dtype).removeprefix('torch.')}"
     if faults := [str(warning.message) for warning in caught if warning.category is TunedPathWarning]:
         tuned = FAILED, faults[0]
-    elif model.tuned:
+    elif was_tuned:
         tuned = PASSED, "relative gaps: " + ", ".join(f"{name} {gap:.4f}" for name, gap in model.self_check.items())
     else:
         tuned = SKIPPED, f"only the plain path runs {where}"

@@ -2,11 +2,14 @@
 
 import json
 from collections import Counter
+from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from onepass.errors import OnepassError
 
+LONGEST_FIELD = 64
 URL_SCHEMES = ("http://", "https://", "data:")
 
 
@@ -32,6 +35,16 @@ def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         raise OnepassError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.80} is given twice")
     return fields
+
+
+def misspelling_of(field: str, known: frozenset[str]) -> str | None:
+    """A request may carry fields of its own, but not one like `image`, whose loss would go unnoticed."""
+    return _closest(field[:LONGEST_FIELD].lower(), known)
+
+
+@lru_cache(maxsize=1024)
+def _closest(field: str, known: frozenset[str]) -> str | None:
+    return next(iter(get_close_matches(field, known, n=1, cutoff=0.85)), None)
 
 
 def resolve_media(request: dict[str, Any], folder: Path) -> dict[str, Any]:

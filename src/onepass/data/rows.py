@@ -5,23 +5,19 @@ import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import lru_cache
-from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
 from onepass.checkpoint.config import Config
-from onepass.data.requests import parse_object, resolve_media
+from onepass.data.requests import misspelling_of, parse_object, resolve_media
 from onepass.data.targets import Target, parse_target
 from onepass.data.tasksource import is_tasksource, to_labelled_request
 from onepass.errors import OnepassError, QuestionError
-from onepass.request import Request, parse_request
+from onepass.request import REQUEST_FIELDS, Request, parse_request
 from onepass.request.questions import BOX_TYPES
 
 GZIP_MAGIC = b"\x1f\x8b"
-REQUEST_FIELDS = frozenset(signature(parse_request).parameters) - {"config"}
 ROW_FIELDS = REQUEST_FIELDS | {"expected"}
 # What the request parser asks of a model. A row is malformed only if no model could take it.
 _FEATURES = SimpleNamespace(question_types=BOX_TYPES, image_placements=("state", "instructions", "criteria"))
@@ -77,7 +73,7 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
 
 def _row(line: int, fields: dict[str, Any], folder: Path) -> Row:
     for field in fields.keys() - ROW_FIELDS:
-        if meant := _misspelling_of(field):
+        if meant := misspelling_of(field, ROW_FIELDS):
             raise OnepassError(f"{field!r} would be ignored; rename it, to `{meant}` if that is what it holds")
     if missing := {"state", "questions"} - fields.keys():
         raise OnepassError(f"the row lacks `{min(missing)}`")
@@ -89,12 +85,6 @@ def _row(line: int, fields: dict[str, Any], folder: Path) -> Row:
         if isinstance(medium, Path) and not os.path.isfile(medium):  # which is false for impossible paths too
             raise OnepassError(f"there is no file {str(medium)!r:.300}; paths start at the data file's folder")
     return Row(line, request, _targets(parsed, {} if fields.get("expected") is None else fields["expected"]))
-
-
-@lru_cache(maxsize=1024)
-def _misspelling_of(field: str) -> str | None:
-    """A row may carry fields of its own, but not one like `image`, whose loss would go unnoticed."""
-    return next(iter(get_close_matches(field.lower(), ROW_FIELDS, n=1, cutoff=0.85)), None)
 
 
 def _targets(request: Request, expected: object) -> dict[str, Target]:

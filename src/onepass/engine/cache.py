@@ -31,6 +31,9 @@ class Cache(Generic[Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._entries
+
     def put(self, key: bytes, value: Value) -> None:
         size = value.nbytes
         with self._lock:

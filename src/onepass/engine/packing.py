@@ -1,6 +1,6 @@
 """Laying parts out as a packed pass. All of a pass's integers travel to the device as one array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -45,10 +45,11 @@ class Frame:
         segments: list[Bounds],
         recalled: Sequence[PrefixMemory] = (),
         kept: Mapping[int, PrefixMemory] | None = None,
+        pause: Callable[[], None] | None = None,
     ) -> Pass:
         ids, positions, table, readouts, tail_rows = (numbers[field] for field in self.fields)
         branching, causal = self._decision.reads_once, self._decision.attention_mode == "causal"
-        layout = Layout(segments, table.view(-1, TABLE_WIDTH), readouts, self.capacity.roots, branching, causal)
+        layout = Layout(segments, table.view(-1, TABLE_WIDTH), readouts, self.capacity.roots, branching, causal, pause)
         return Pass(ids, positions.view(-1, 3), tail_rows, layout, recalled, kept or {})
 
 

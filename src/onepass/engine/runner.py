@@ -47,12 +47,19 @@ class Engine:
     """One thread at a time may launch passes. Any thread may use the caches."""
 
     def __init__(self, network: Network, tower_cache_bytes: int = 0, prefix_cache_bytes: int = 0) -> None:
-        self.network, self.device = network, network.device
+        self.network, self.device, self.dtype = network, network.device, network.dtype
         self.on_gpu = self.device.type == "cuda"
         self.kernels: Kernels = PLAIN
         self.graphs: Graphs | None = None
         self.tower_cache: Cache[Tensor] = Cache(tower_cache_bytes)
         self.prefix_cache: Cache[PrefixMemory] = Cache(prefix_cache_bytes)
+
+    def release(self) -> None:
+        """Let go of all device memory. Nothing can run after this."""
+        self.graphs = None
+        self.tower_cache.clear()
+        self.prefix_cache.clear()
+        del self.network
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Triton and CUDA graphs use the thread's current GPU, whichever one the tensors are on."""
@@ -60,7 +67,7 @@ class Engine:
 
     def memory_bytes(self, prefix_tokens: int) -> int:
         """The size of a kept prefix."""
-        text, item = self.network.config.text, self.network.dtype.itemsize
+        text, item = self.network.config.text, self.dtype.itemsize
         attending = text.layer_types.count("full_attention")
         state = 4 * text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
         keys_and_values = 2 * prefix_tokens * text.num_key_value_heads * text.head_dim * item
@@ -72,7 +79,7 @@ class Engine:
             return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def launch(self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None) -> Launched:
-        """`meanwhile` is called between the layers of a pass too long for a graph, and may launch other passes."""
+        """`meanwhile` is called between the layers of a pass that is not a graph, and may launch other passes."""
         with torch.inference_mode(), self.on_device():
             try:
                 return self._launch(parts, meanwhile)
@@ -121,11 +128,12 @@ class Engine:
 
     def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
         frame = Frame(packing.need, self.network.config)
-        batch = frame.view(self._upload(self._stage(packing, frame)), packing.bounds, packing.recalled, kept)
+        pause = self._between_layers(meanwhile)
+        batch = frame.view(self._upload(self._stage(packing, frame)), packing.bounds, packing.recalled, kept, pause)
         embeddings = self.network.language_model.embed_tokens(batch.ids)
         self._place_media(packing, embeddings)
         with self._own_precision():
-            return self.network(embeddings, batch, self.kernels, self._between_layers(meanwhile))
+            return self.network(embeddings, batch, self.kernels, pause)
 
     def _between_layers(self, meanwhile: Callable[[], None] | None) -> Callable[[], None] | None:
         if meanwhile is None or not self.on_gpu:
@@ -154,6 +162,10 @@ class Engine:
         return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
 
     def _encode(self, sights: list[Sight], meanwhile: Callable[[], None] | None) -> None:
+        for sight in sights:  # another request may have brought the same medium since this one was decoded
+            if sight.pixels is not None and sight.key in self.tower_cache:
+                sight.embeddings = self.tower_cache.get(sight.key)
+                sight.pixels = None if sight.embeddings is not None else sight.pixels
         waiting = [(sight, sight.pixels) for sight in dict.fromkeys(sights) if sight.pixels is not None]
         pace = self._between_layers(meanwhile)
         while waiting:

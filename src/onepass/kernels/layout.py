@@ -1,5 +1,6 @@
 """How the flat rows of a pass are cut into segments: all that the mixing operations know about requests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,5 +35,6 @@ class Layout:
     roots: int  # root capacity
     branching: bool = False  # whether any segment may be a child
     causal: bool = False
+    pause: Callable[[], None] | None = None  # called between the slices of a long plain attention
     # What the plain operations work out from the segments, once for all layers.
     plans: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False, compare=False)

@@ -68,4 +68,5 @@ class Gate:
         except DecompressionBombError as error:
             raise self.fault("pixels", f"has too many pixels for its format: {error}") from error
         except Exception as error:
-            raise self.fault("malformed", f"cannot be decoded: {getattr(error, 'strerror', None) or error}") from error
+            cause = getattr(error, "strerror", None) or str(error) or "its file may have been closed"
+            raise self.fault("malformed", f"cannot be decoded: {cause}") from error

@@ -85,7 +85,7 @@ def _from_array(array: np.ndarray, gate: Gate) -> Picture:
         raise gate.fault("format", f"must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}")
     size = Size(*array.shape[:2])
     gate.check_size(size)
-    pixels = np.ascontiguousarray(array)
+    pixels = np.array(array, order="C")  # a copy: the caller may refill its buffer before the pixels are read
     # Hashed twice, so that no file has the digest of an array.
     digest = hashlib.blake2s(repr(size).encode() + hashlib.sha256(pixels.data).digest()).digest()
     return Picture(size, digest, lambda: pixels)

@@ -14,6 +14,8 @@ from onepass.prompt.vocabulary import Vocabulary
 from onepass.request import Request
 from onepass.request.questions import Decision, Question
 
+MAX_PROMPTS = 32768  # of one request: four tracks through an hour of video at rate 2
+
 
 @dataclass(slots=True)
 class Asked:
@@ -64,6 +66,11 @@ class Planner:
                 questions[name] = Asked(question, views, [])
             except QuestionError as error:
                 questions[name] = error.with_traceback(None)
+            if len(drafts) > MAX_PROMPTS:
+                raise RequestError(
+                    f"too many tokens: the questions need over {MAX_PROMPTS:,} prompts, a track one for each moment",
+                    "request_tokens",
+                )
 
         prompts = iter(self._composer.compose(head, drafts) if drafts else ())
         limit = self.long_limit if request.long_context else self.limit
@@ -104,8 +111,9 @@ class Planner:
 
     def _too_long(self, length: int, limit: int) -> QuestionError:
         advice = f"; long_context raises it to {self.long_limit}" if limit < length <= self.long_limit else ""
+        count = f"at least {length}" if length >= self.vocabulary.enough else length
         return QuestionError(
-            f"the prompt has {length} tokens and the maximum context length is {limit}{advice}. Nothing was truncated",
+            f"the prompt has {count} tokens and the maximum context length is {limit}{advice}. Nothing was truncated",
             "question_tokens",
             "max_length_exceeded",
         )

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterator
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +25,9 @@ SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # Places where that pattern always splits, whatever surrounds them, and that no added token spans.
-SAFE_CUT = re.compile(r"(?<=[A-Za-z0-9])(?= )|(?<=\n)(?=[^\W\d_])")
+SAFE_CUT = re.compile(r"(?<=[A-Za-z0-9])(?=[ 0-9])|(?<=\n)(?=[^\W\d_])")
 PIECE_CHARACTERS = 4096  # long texts are tokenized in pieces of about this size, in parallel
+PIECES_AT_ONCE = 64
 ASCII_WORDS = re.compile(
     SPLIT_PATTERN.replace(r"\p{L}+", "[A-Za-z]+")
     .replace(r"\p{L}", "A-Za-z")
@@ -82,11 +83,13 @@ class Vocabulary:
                 raise ValueError(f"it has more tokens than the `vocab_size` of {files.CONFIG}")
             if list(map(tokenizer.token_to_id, config.decision.codes)) != config.decision.token_ids:
                 raise ValueError(f"it disagrees with the `codes` and `token_ids` of {files.DECISION_CONFIG}")
+        # Counting stops here, far past any length limit, so that a huge text is refused quickly.
+        self.enough = 2 * config.text.max_position_embeddings
         self._word_ids = _WordIds(tokenizer)
         self._added_token = re.compile("|".join(re.escape(token.content) for token in added.values()))
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        """Short ASCII texts go word by word through a table. The tokenizer takes the rest, as one batch."""
+        """Short ASCII texts go word by word through a table. The tokenizer takes the rest, in batches."""
         ids: dict[str, Ids] = {}
         pieces: dict[str, list[str]] = {}
         for text in texts:
@@ -97,10 +100,17 @@ class Vocabulary:
             else:
                 pieces[text] = list(_cut(text))
         if pieces:
-            encoded = iter(self._tokenizer.encode_batch_fast(list(chain(*pieces.values())), add_special_tokens=False))
-            for text, own in pieces.items():
-                ids[text] = np.fromiter(chain.from_iterable(next(encoded).ids for _ in own), np.int32)
+            ids |= self._encode_pieces(pieces)
         return [ids[text] for text in texts]
+
+    def _encode_pieces(self, pieces: dict[str, list[str]]) -> dict[str, Ids]:
+        found = {text: array("i") for text in pieces}
+        wanted = ((ids, piece) for text, ids in found.items() for piece in pieces[text] if len(ids) < self.enough)
+        while batch := list(islice(wanted, PIECES_AT_ONCE)):
+            encodings = self._tokenizer.encode_batch_fast([piece for _, piece in batch], add_special_tokens=False)
+            for (ids, _), encoding in zip(batch, encodings, strict=True):
+                ids.extend(encoding.ids)
+        return {text: np.frombuffer(ids, np.int32) for text, ids in found.items()}
 
     def literal(self, *parts: str) -> Ids:
         """Our own wording, in which a part may be a control token. Each part is tokenized alone."""

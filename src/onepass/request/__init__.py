@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 from onepass.checkpoint.config import Config
@@ -88,6 +89,9 @@ def parse_request(
         shown, parsed, types, images or (), videos or (), assets or {}, state_assets, composed, decisions, characters,
         long_context, permutation_average and not composed,
     )  # fmt: skip
+
+
+REQUEST_FIELDS = frozenset(signature(parse_request).parameters) - {"config"}
 
 
 def _check_fields(questions: object, images: object, videos: object, assets: object) -> None:

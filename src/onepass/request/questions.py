@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from onepass.checkpoint.config import READOUT_ROWS, DecisionConfig
@@ -120,7 +121,7 @@ class QuestionParser:
         if not isinstance(question.get("instructions"), str) or not question.keys() <= {"type", "instructions", option}:
             raise QuestionError(f"a {kind} takes `instructions` as a string, optionally `{option}`, and nothing else")
         at, rate = question.get("at"), question.get("rate", 1)
-        if "at" in question and (isinstance(at, bool) or not isinstance(at, int | float) or not at >= 0):
+        if "at" in question and (isinstance(at, bool) or not isinstance(at, Real) or at < 0 or at != at):
             raise QuestionError(f"`at` must be a number of seconds from 0 up, not {at!r:.80}")
         if isinstance(rate, bool) or rate not in TRACK_RATES:
             raise QuestionError(f"`rate` must be 1 or 2 boxes a second, not {rate!r:.80}")

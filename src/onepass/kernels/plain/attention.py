@@ -15,6 +15,7 @@ from onepass.kernels.plain.groups import gather, group_rows, host_table, upload
 
 FEWEST_ROWS = 32  # segments up to this length are alike; longer ones, within a factor of two
 MOST_KEYS = 1024  # a longer segment fills a GPU by itself, and is faster without a mask
+SLICE_SCORES = 1 << 23  # queries times keys between two pauses, as the time of a layer grows with its length squared
 # Without cuDNN, which builds a plan for every new length.
 CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -44,15 +45,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout,
             else:
                 queries = slice(job.readout_start, job.readout_end) if at_readouts else slice(job.start, job.end)
                 rows = layout.readouts[queries] if at_readouts else None
-                out[queries] = _attend_alone(q[queries], k, v, job, rows, layout.causal)
+                out[queries] = _attend_alone(q[queries], k, v, job, rows, layout)
     return (out[:-1] if gate is None else out[:-1] * gate.sigmoid()).flatten(1)
 
 
-def _attend_alone(q: Tensor, k: Tensor, v: Tensor, segment: Bounds, rows: Tensor | None, causal: bool) -> Tensor:
+def _attend_alone(q: Tensor, k: Tensor, v: Tensor, segment: Bounds, rows: Tensor | None, layout: Layout) -> Tensor:
     """`rows` are the queries' rows in the pass, unless they are all of the segment's."""
     own, context = slice(segment.start, segment.end), slice(segment.context_start, segment.context_end)
     k, v = (x[own] if segment.slot < 0 else torch.cat([x[context], x[own]]) for x in (k, v))
-    mask = None
+    mask, causal = None, layout.causal
+    if layout.pause and not causal and len(q) * len(k) > SLICE_SCORES:
+        slices = []
+        for queries in q.split(max(1, SLICE_SCORES // len(k))):
+            slices.append(_attention(queries[None], k[None], v[None], None)[0])
+            layout.pause()
+        return torch.cat(slices)
     if causal and (rows is not None or segment.slot >= 0):
         key_rows = torch.arange(own.stop - len(k), own.stop, device=q.device)
         mask = key_rows <= (key_rows[-len(q) :] if rows is None else rows)[:, None]
