@@ -264,7 +264,9 @@ def main() -> int:
     parser.add_argument(
         "--scenarios", nargs="*", choices=[*SCENARIOS, "python"], help="default: all but python; none with --requests"
     )
-    parser.add_argument("--seconds", type=float, default=10, help="of each scenario, after one of warming up")
+    parser.add_argument(
+        "--seconds", type=float, default=10, help="of each scenario; the mix first warms up as long again"
+    )
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", metavar="FILE.jsonl.gz", help="send each of these text requests once")
     parser.add_argument("flags", nargs="*", metavar="SERVE FLAGS")
@@ -290,7 +292,7 @@ def main() -> int:
         words = words_for_text(url)
         for name, shares in scenarios.items():
             templates = {kind: template(kind, words) for kind in shares}
-            start = time.monotonic() + WARM_UP_SECONDS
+            start = time.monotonic() + (arguments.seconds if "clip" in shares else WARM_UP_SECONDS)
             window = start, start + arguments.seconds
             clients = 1 if name == "single" else arguments.clients
             failed += measure(url, name, clients, partial(drawn, templates, shares, window[1]), window)

@@ -4,7 +4,9 @@ import base64
 import gzip
 import json
 import re
+import urllib.request
 
+import httpx
 import pytest
 from media.made import encoded, picture
 from server.running import CLIP, MAX_LENGTH, NOUL, PHOTO, REQUEST, data_url, refusal
@@ -210,3 +212,43 @@ def test_unknown_routes_and_methods(server):
     assert refusal(server.get("/v2"), 404)["code"] == "not_found"
     response = server.get("/v1/systemone")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/v1/systemone", REQUEST | {"image": data_url(PHOTO)}, "image"),
+        ("/v1/systemone", REQUEST | {"audio": ["data:audio/wav;base64,AA=="]}, "audio"),
+        (
+            "/v1/systemone",
+            REQUEST | {"questions": {"q": {"type": "noul", "instruction": "Safe?"}}},
+            "questions.q.instruction",
+        ),
+        (
+            "/v1/systemone",
+            REQUEST | {"questions": {"q": {"type": "noul", "images": [data_url(PHOTO)]}}},
+            "questions.q.images",
+        ),
+        ("/v1/systemone/batch", {"requests": {"a": REQUEST}, "images": [data_url(PHOTO)]}, "images"),
+        ("/v1/decisions", {"input": "Hi", "questions": [], "images": [data_url(PHOTO)]}, "images"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_content_that_the_model_would_miss_is_refused(server, path, body, field):
+    response = httpx.post(server.url + path, json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (422, field)
+
+
+def test_a_failed_question_does_not_hide_an_unused_asset(server):
+    def status(failing):
+        body = {"state": "Hi", "questions": NOUL | {"bad": failing}, "assets": {"[a]": data_url(PHOTO)}}
+        return httpx.post(server.url + "/v1/decisions", json=body).status_code
+
+    assert status({"type": "rank"}) == 400
+    assert status({"type": "rank", "instructions": "See [a]"}) == 200
+
+
+def test_an_early_refusal_reaches_a_client_that_closes_its_connection(server):
+    request = urllib.request.Request(server.url + "/v1/systemone", bytes(8 << 20), {"origin": "http://example.com"})
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.urlopen(request)

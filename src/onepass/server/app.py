@@ -25,6 +25,7 @@ from onepass.server.service import Service, log
 
 CLIENT_LEFT = 499  # nginx's status, for the metrics and the log
 FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+FILE_TYPES |= {"json": "application/json", "png": "image/png", "webm": "video/webm"}  # the examples
 FILE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' blob: data:; media-src blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -89,6 +90,7 @@ class App:
             response = await route.handle(exchange)
         except Fault as fault:
             response = _refusal(fault, route)
+            await exchange.discard_body()
         except ClientDisconnect:
             response = Response(status_code=CLIENT_LEFT)
         except Exception as error:

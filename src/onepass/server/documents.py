@@ -48,7 +48,8 @@ def _parse(data: bytes, decoder: json.JSONDecoder) -> Any:
         )
     containers = data.count(b"[") + data.count(b"{")
     if containers + data.count(b",") > MAX_MARKS:
-        raise too_large(f"the JSON has more than the limit of {MAX_MARKS:,} commas and brackets", MAX_MARKS)
+        message = f"the JSON has over {MAX_MARKS:,} commas and brackets, far past the maximum context length"
+        raise too_large(message, MAX_MARKS)
     try:
         document = decoder.decode(data.decode(json.detect_encoding(data)))
         if containers <= MAX_DEPTH or not _too_deep(document):

@@ -5,6 +5,7 @@ import itertools
 import json
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from starlette.requests import ClientDisconnect
@@ -15,6 +16,7 @@ from onepass.server.admission import Ticket
 from onepass.server.faults import malformed, too_large
 
 WATCH_AFTER_SECONDS = 0.05  # most requests end sooner, and never pay for a task that watches the connection
+DISCARD_SECONDS = 10
 
 _PROCESS, _numbers = secrets.token_hex(8), itertools.count(1)
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -50,7 +52,7 @@ class Exchange:
             # httptools drops the body of such a request. Java's HttpClient sends one unless it is told not to.
             raise malformed("the server cannot upgrade a connection; set the client to HTTP/1.1", "upgrade_unsupported")
         chunks: list[bytes] = []
-        size, stated = 0, int(self.headers.get(b"content-length", 0))
+        size, stated = 0, int(self.headers.get(b"content-length", b"").lstrip(b"0 ") or 0)
         while max(size, stated) <= limit:
             if self.received:
                 return chunks
@@ -62,6 +64,14 @@ class Exchange:
             ticket.hold("bytes", size)
             self.received = not message["more_body"]
         raise too_large(f"the body is larger than the limit of {limit:,} bytes", limit)
+
+    async def discard_body(self) -> None:
+        """Closing a socket with unread data resets it, and the client would never see why it was refused."""
+        closes = b"close" in self.headers.get(b"connection", b"").lower()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISCARD_SECONDS):
+                while closes and not self.received and b"expect" not in self.headers:
+                    self.received = not (await self._receive()).get("more_body")
 
     def watch(self, on_disconnect: Callable[[], None]) -> None:
         """Call back if the client leaves, once the body is read and until `stop_watching`."""

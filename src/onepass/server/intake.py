@@ -1,6 +1,7 @@
 """From a body to plans that are within the limits. Large bodies go to threads, so short text never waits for them."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
@@ -61,7 +62,7 @@ class Intake:
         for location, request in call.requests.items():
             try:
                 plan = await (model.aplan(request) if inline else self._in_thread(size, model.plan, request))
-                _check_plan(plan, call.errors_in_place)
+                _check_plan(plan, request["questions"], call.errors_in_place)
             except (RequestError, faults.Fault) as error:
                 raise faults.located(error, location) from None
             plans.append(plan)
@@ -88,19 +89,24 @@ class Intake:
             raise faults.too_large(f"the request has {media:,} images and videos; the limit is {limit:,}", limit)
 
 
-def _check_plan(plan: "Plan", errors_in_place: bool) -> None:
-    if errors := plan.errors:
-        if not errors_in_place or len(errors) == len(plan.questions):
-            name, error = next(iter(errors.items()))
-            raise faults.of_question(name, error.error, error.reason, str(error))
-    elif plan.request.assets and (unused := plan.request.assets.keys() - _used_assets(plan)):
+def _check_plan(plan: "Plan", sent: dict[str, object], errors_in_place: bool) -> None:
+    if (errors := plan.errors) and (not errors_in_place or len(errors) == len(plan.questions)):
+        name, error = next(iter(errors.items()))
+        raise faults.of_question(name, error.error, error.reason, str(error))
+    if plan.request.assets and (
+        unused := plan.request.assets.keys() - _used_assets(plan, [sent[name] for name in errors])
+    ):
         # The model would answer without having seen the image.
         message = f"the asset {min(unused)!r:.80} occurs nowhere in the state, instructions or criteria"
         raise faults.malformed(message, "asset_unreferenced", ("assets", min(unused)))
 
 
-def _used_assets(plan: "Plan") -> set[str]:
+def _used_assets(plan: "Plan", failed: list[object]) -> set[str]:
+    in_failed = json.dumps(failed)
     questions = plan.request.questions.values()
     texts = [question.instructions for question in questions if isinstance(question, Decision | Location)]
     texts += [option for question in questions if isinstance(question, Decision) for option in question.options]
-    return {*plan.request.state_assets, *(reference for text in texts for reference in split_images(text)[0])}
+    used = {*plan.request.state_assets, *(reference for text in texts for reference in split_images(text)[0])}
+    return used | {
+        reference for reference in plan.request.assets if failed and json.dumps(reference)[1:-1] in in_failed
+    }

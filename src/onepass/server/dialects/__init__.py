@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from onepass.data.requests import misspelling_of
 from onepass.server.faults import Location, invalid
 
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+CONTENT_FIELDS = frozenset({"state", "input", "images", "videos", "audio", "assets", "instructions", "description"})
 _KIND_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or false", int: "a number"}
 
 
@@ -25,6 +27,17 @@ class Call:
 
 
 Dialect = Callable[["Body"], Call]
+
+
+def refuse_lost_content(fields: Json, known: frozenset[str], location: Location) -> None:
+    """Unknown fields are ignored, as the standard says, unless the caller clearly meant the model to see one."""
+    if known.issuperset(fields):
+        return
+    for name in fields.keys() - known:
+        meant = misspelling_of(name, known - {"model", "type", "name"} | CONTENT_FIELDS)
+        if meant and fields[name] not in (None, "", [], {}):
+            advice = f"rename it to `{meant}`" if meant in known else f"the fields here are {', '.join(sorted(known))}"
+            raise invalid((*location, name), f"would be ignored; {advice}")
 
 
 def expect(value: object, location: Location, *kinds: type) -> Any:

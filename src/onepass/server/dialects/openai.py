@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from onepass.server.bodies import Body
-from onepass.server.dialects import Call, Json, expect, optional, required
+from onepass.server.dialects import Call, Json, expect, optional, refuse_lost_content, required
+from onepass.server.dialects.system_one import FLAGS, read_options
 from onepass.server.dialects.uploads import Uploads, read_data_url
-from onepass.server.faults import Location, invalid
+from onepass.server.faults import Location, invalid, spell
 
 ROLES = ("user", "system", "developer", "assistant")
 TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -21,7 +22,8 @@ Wording = Callable[[Json], Json]  # from our answer to the fields of OpenAI's
 
 def decisions(body: Body) -> Call:
     Uploads(body.parts).check_all_used()
-    content = _Content()
+    refuse_lost_content(body.document, frozenset({"input", "questions"}), ())
+    content, options = _Content(), read_options(body.document, ())
     state = content.state(required(body.document, "input", (), str, list))
     questions: Json = {}
     wordings: list[tuple[str | None, Wording]] = []
@@ -32,7 +34,9 @@ def decisions(body: Body) -> Call:
     if not questions:
         raise invalid(("questions",), "must hold at least one question")
     request = {"state": state, "questions": questions, "assets": content.assets}
-    return Call(optional(body.document, "model", (), str), {(): request}, partial(_reply, wordings))
+    request |= {flag: options[flag] for flag in FLAGS if flag in options}
+    model, deadline = optional(body.document, "model", (), str), options.get("deadline_ms")
+    return Call(model, {(): request}, partial(_reply, wordings), deadline_seconds=deadline and deadline / 1000)
 
 
 class _Content:
@@ -83,7 +87,7 @@ class _Content:
             return required(part, "data", location, dict, list)
         if kind != "input_image":
             raise invalid((*location, "type"), f"must be one of {', '.join(TEXT_FIELDS)}, input_json, input_image")
-        reference = f"<image:{secrets.token_hex(16)}>"  # which no text can spell by design
+        reference = f"<{spell(location)} {secrets.token_hex(8)}>"  # says where it stood, and no text can foresee it
         url = required(part, "image_url", location, str)
         self.assets[reference] = read_data_url(url, "image", (*location, "image_url"))
         return reference
@@ -91,6 +95,7 @@ class _Content:
 
 def _question(fields: Json, content: _Content, location: Location) -> tuple[Json, Wording]:
     kind = required(fields, "type", location, str)
+    refuse_lost_content(fields, frozenset({"type", "name", "instructions", "choices", "levels"}), location)
     question = {"type": kind, "instructions": content.field(fields, "instructions", location)}
     if kind == "predicate":
         return question | {"type": "noul"}, _predicate

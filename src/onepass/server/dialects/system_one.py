@@ -4,13 +4,16 @@ from collections.abc import Callable
 from functools import partial
 
 from onepass.server.bodies import Body
-from onepass.server.dialects import Call, Json, expect, optional, required
+from onepass.server.dialects import Call, Json, expect, optional, refuse_lost_content, required
 from onepass.server.dialects.uploads import Uploads
 from onepass.server.faults import Location, invalid
 
 FLAGS = ("long_context", "permutation_average")
 OPTIONS = (*FLAGS, "deadline_ms", "return_meta")
 ADDED_TO_QUESTIONS = frozenset({"choices", "levels", "require_full_input"})
+CALL_FIELDS = frozenset({"model", "options", *FLAGS})
+REQUEST_FIELDS = CALL_FIELDS | {"state", "questions", "images", "videos", "assets"}
+QUESTION_FIELDS = ADDED_TO_QUESTIONS | {"type", "instructions", "criteria", "at", "rate"}
 MAX_DEADLINE_MS = 86_400_000
 
 
@@ -20,6 +23,7 @@ def single(body: Body) -> Call:
 
 def batch(body: Body) -> Call:
     entries = required(body.document, "requests", (), dict)
+    refuse_lost_content(body.document, CALL_FIELDS | {"requests"}, ())
     if not entries:
         raise invalid(("requests",), "must hold at least one request")
 
@@ -35,10 +39,10 @@ def batch(body: Body) -> Call:
 
 
 def _call(body: Body, entries: dict[tuple[str, ...], Json], reply: Callable[[list[Json]], Json]) -> Call:
-    options, uploads = _options(body.document, ()), Uploads(body.parts)
+    options, uploads = read_options(body.document, ()), Uploads(body.parts)
     requests = {}
     for location, entry in entries.items():
-        own = options | _options(expect(entry, location, dict), location) if location else options
+        own = options | read_options(expect(entry, location, dict), location) if location else options
         requests[location] = _request(entry, own, uploads, location)
     uploads.check_all_used()
     deadline = options.get("deadline_ms")
@@ -51,7 +55,7 @@ def _call(body: Body, entries: dict[tuple[str, ...], Json], reply: Callable[[lis
     )
 
 
-def _options(fields: Json, location: Location) -> Json:
+def read_options(fields: Json, location: Location) -> Json:
     """The options that are set. The flags may also stand beside `state`, as in the Python API."""
     options = {flag: required(fields, flag, location, bool) for flag in FLAGS if fields.get(flag) is not None}
     given, inside = optional(fields, "options", location, dict) or {}, (*location, "options")
@@ -70,6 +74,7 @@ def _request(fields: Json, options: Json, uploads: Uploads, location: Location) 
     questions = required(fields, "questions", location, dict)
     if not questions or "" in questions:
         raise invalid((*location, "questions"), "must map at least one id, none of them empty, to its question")
+    refuse_lost_content(fields, REQUEST_FIELDS, location)
     request = {"state": state, "questions": {name: _question(q, location, name) for name, q in questions.items()}}
     for flag in FLAGS:
         if flag in options:
@@ -87,9 +92,11 @@ def _request(fields: Json, options: Json, uploads: Uploads, location: Location) 
 
 def _question(question: object, location: Location, name: str) -> object:
     """Rewrites the ordered forms of `criteria`. The Python API checks everything else."""
-    if not isinstance(question, dict) or ADDED_TO_QUESTIONS.isdisjoint(question):
+    if not isinstance(question, dict):
         return question
-    location = (*location, "questions", name)
+    refuse_lost_content(question, QUESTION_FIELDS, location := (*location, "questions", name))
+    if ADDED_TO_QUESTIONS.isdisjoint(question):
+        return question
     optional(question, "require_full_input", location, bool)
     plain = {key: value for key, value in question.items() if key not in ADDED_TO_QUESTIONS}
     for field, kind in (("choices", "choice"), ("levels", "score")):
@@ -106,6 +113,8 @@ def _keyed(choices: list[object], location: Location) -> Json:
         fields = expect(choice, (*location, index), dict)
         if (key := required(fields, "key", (*location, index), str)) in criteria:
             raise invalid((*location, index, "key"), "is given twice")
+        if unknown := fields.keys() - {"key", "description"}:
+            raise invalid((*location, index, min(unknown)), "is not a field of a choice; these are: key, description")
         criteria[key] = fields.get("description")
     return criteria
 
