@@ -14,7 +14,7 @@ from onepass.kernels.plain.rowwise import rms_norm
 
 CHUNK = 64  # the most tokens whose delta-rule updates are solved together
 CHUNK_STEP = 16  # short segments take smaller chunks, in steps of this
-SCAN_TOKENS = 16 * CHUNK  # bounds the FP32 working set of a long segment
+SCAN_TOKENS = 4 * CHUNK  # a long segment runs in spans of a group's rows, but of no fewer than this
 L2_EPS = 1e-6
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
