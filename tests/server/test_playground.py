@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from server.running import CLIP, ENVIRONMENT, KEY, PHOTO
+from server.running import CLIP, ENVIRONMENT, KEY, PHOTO, Server
 from support import assert_close
 
 CHROMIUM = shutil.which("chromium")
@@ -173,3 +173,18 @@ def test_mistakes_in_the_form_are_named(page, server):
     page.get_by_label("JSON").check()
     page.locator("#state").press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("The state is not valid JSON")
+
+
+def test_the_examples_work_on_the_sample(page, tmp_path):
+    with Server(tmp_path, "sample") as sample:
+        page.goto(sample.ready().url)
+        expect(page.locator("#sample-note")).to_be_visible()
+        assert ask(page)["answers"]["intent"]["choice"] == "transaction_charged_twice"
+        page.get_by_role("button", name="Picture").click()
+        expect(page.locator("#file-name")).to_have_text("shapes.png")
+        ask(page)
+        assert_close(drawn_box(page), {"top": 0.55, "bottom": 0.85, "left": 0.62, "right": 0.845}, 0.02)
+        page.get_by_role("button", name="Clip", exact=True).click()
+        expect(page.locator("#file-name")).to_have_text("shapes.webm")
+        track = ask(page)["answers"]["green square"]["track"]
+        assert [round(point["visible"]) for point in track] == [1, 1, 1, 0, 1, 1]

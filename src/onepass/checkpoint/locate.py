@@ -1,14 +1,15 @@
-"""From a folder or a Hub name to a folder on disk."""
+"""From a folder, a Hub name or `sample` to a folder on disk."""
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 import httpx
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from onepass.checkpoint import files
+from onepass.checkpoint import files, sample
 from onepass.errors import CheckpointError
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -16,6 +17,10 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     folder = Path(name).expanduser()
+    if name == sample.NAME:  # only as a string: a path is always the user's own folder
+        if (folder / files.DECISION_CONFIG).exists():
+            warnings.warn(f"`{name}` is the bundled model. For the folder of that name, give ./{name}", stacklevel=3)
+        folder = sample.FOLDER
     if folder.is_dir():
         if revision is not None:
             raise CheckpointError(f"{name} is a folder, so it has no revision {revision!r}. Leave `revision` out.")

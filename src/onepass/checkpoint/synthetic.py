@@ -71,7 +71,12 @@ def write_description(
     """All of a checkpoint but its weights. The tokenizer must have a token for each of `CODES`."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / files.TOKENIZER), pretty=False)
-    model = {"architectures": ["Qwen3_5Model"], "model_type": "qwen3_5", "text_config": text, "vision_config": vision}
+    model: dict[str, Any] = {
+        "architectures": ["Qwen3_5Model"],
+        "model_type": "qwen3_5",
+        "text_config": text,
+        "vision_config": vision,
+    }
     model |= {f"{name}_token_id": tokenizer.token_to_id(token) for name, token in MEDIA_TOKENS.items()}
     token_ids = [tokenizer.token_to_id(code) for code in CODES]
     descriptions = {

@@ -4,6 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 
+from onepass.checkpoint import sample
 from onepass.errors import EngineError, OnepassError
 
 COMMANDS = ("demo", "ask", "serve", "eval", "calibrate", "finetune", "verify")
@@ -18,6 +19,8 @@ def main(argv: list[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
+    if getattr(arguments, "model", None) == sample.NAME:
+        print(f"onepass: {sample.CAVEAT}", file=sys.stderr)
     try:
         return int(arguments.run(arguments))
     except (OnepassError, EngineError, OSError) as error:

@@ -2,12 +2,13 @@
 
 import { answerView } from "./answers.js";
 import { byId, element } from "./dom.js";
-import { TYPES, addQuestion, readColours, readQuestions } from "./questions.js";
+import { TYPES, addQuestion, readColours, readQuestions, setQuestions } from "./questions.js";
 import { PART, TypedJson, curl, python, toJson } from "./snippets.js";
 import { isVideo, seek, showBoxes, showFile } from "./stage.js";
 
 const url = new URL("v1/systemone", location.href).href;
 const form = byId("request");
+const examples = fetch("playground/examples.json").then((response) => response.json());
 let file = null;
 let responseText = "";
 let pending = new AbortController();
@@ -86,6 +87,15 @@ function setFile(chosen) {
   showResults([]);
 }
 
+async function showExample({ state, questions, images = [], videos = [] }) {
+  const [name] = [...images, ...videos];
+  const content = name && (await (await fetch(`playground/${name}`)).blob());
+  byId("state").value = state;
+  byId("state-is-json").checked = false;
+  setQuestions(questions);
+  setFile(name ? new File([content], name, { type: content.type }) : null);
+}
+
 async function connect() {
   const response = await fetch("v1/models", { headers: authorization() }).catch(() => null);
   const content = await response?.json().catch(() => null);
@@ -96,6 +106,16 @@ async function connect() {
     for (const button of byId("add").children) {
       button.disabled = !card.question_types.includes(button.value);
       button.title = button.disabled ? `This model does not answer ${button.value} questions` : "";
+    }
+    const known = ({ type }) => card.question_types.includes(type);
+    const usable = Object.entries(await examples).filter(([, { questions }]) => Object.values(questions).every(known));
+    const buttons = usable.map(([title, request]) =>
+      element("button", { type: "button", onclick: () => showExample(request) }, title),
+    );
+    byId("examples").replaceChildren("Examples", ...buttons);
+    if (card.id === "sample" && byId("sample-note").hidden) {
+      byId("sample-note").hidden = false;
+      buttons[0].click(); // the opening request is beyond it
     }
   } else if (response?.status === 401) {
     byId("key-field").hidden = false;

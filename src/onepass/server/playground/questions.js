@@ -43,6 +43,15 @@ export function addQuestion(type, { id, instructions = "", lines = "" } = {}) {
   return fields.instructions;
 }
 
+/** Replaces all editors by those of a request's questions, whose options have no descriptions. */
+export function setQuestions(questions) {
+  editors.clear();
+  byId("questions").replaceChildren();
+  for (const [id, { type, instructions, criteria = [] }] of Object.entries(questions)) {
+    addQuestion(type, { id, instructions, lines: (type === "choice" ? Object.keys(criteria) : criteria).join("\n") });
+  }
+}
+
 /** Maps, since an object would move keys such as "2" to the front, and the order of options matters. */
 function unique(pairs, what) {
   const map = new Map();
