@@ -21,7 +21,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onepass.checkpoint import files
+from onepass.checkpoint import files, sample
 from onepass.checkpoint.config import Config
 from onepass.checkpoint.locate import _download, locate
 from onepass.checkpoint.manifest import SCHEMA, Manifest, sha256
@@ -44,7 +44,7 @@ IDENTITY_FIELDS = (
 def locate_source(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """`locate`, which fetches only what onepass reads, and then the files that a derived checkpoint carries on."""
     folder = locate(name, revision)
-    if not Path(name).expanduser().is_dir():
+    if folder not in (Path(name).expanduser(), sample.FOLDER):
         with suppress(CheckpointError):  # offline: `write_checkpoint` warns of what is missing
             _download(str(name), folder.name, list(COMPANIONS))
     return folder
