@@ -9,7 +9,9 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -42,9 +44,8 @@ def make_pass(planner: Planner, config: Config, rows: int, tokens: int) -> tuple
         return Example.of(Row(1, request, {"q0": DecisionTarget((1, 0, 0))}), planner, config)
 
     examples = [example(tokens - example(0).plan.input_tokens) for _ in range(rows)]
-    [parts] = fill_passes(examples, rows * tokens)
-    goals = {branch: goals for example in examples for branch, goals in example.goals.items()}
-    return (packing := Packing(parts)), Batch.pack(packing, goals, config)
+    [packing] = fill_passes(examples, rows * tokens)
+    return packing, Batch.pack(packing, examples, config)
 
 
 def our_steps(trainer: Trainer) -> Iterator[Step]:
@@ -55,7 +56,7 @@ def our_steps(trainer: Trainer) -> Iterator[Step]:
 
 
 def peft_steps(network: Network, shape: str) -> Iterator[Step]:
-    backbone = stock.stock_model(network, shapes.model_config(shape)).language_model.train()
+    backbone: Any = stock.stock_model(network, shapes.model_config(shape)).train().language_model
     linears = [name for name, module in backbone.named_modules() if isinstance(module, nn.Linear)]
     model = peft.get_peft_model(backbone, peft.LoraConfig(r=SETTINGS.rank, target_modules=linears))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -81,7 +82,7 @@ def report(name: str, steps: Iterator[Step], passes: list[tuple[Packing, Batch]]
             if on_gpu := torch.cuda.is_available():
                 measure.release_memory()
                 torch.cuda.reset_peak_memory_stats()
-            ms = measure.median_ms(lambda inputs, step=step: step(*inputs), [(packing, batch)] * (repeats + 1), 1)
+            ms = measure.median_ms(partial(step, packing), [batch] * (repeats + 1), warm_up=1)
             peak = f", peak {torch.cuda.max_memory_reserved() / 1e9:.1f} GB reserved" if on_gpu else ""
             size = f"{batch.prompts} x {batch.capacity.tokens // batch.prompts}"
             print(f"{name}, {size}, {mode}: {ms:.0f} ms{peak}", flush=True)

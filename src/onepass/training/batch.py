@@ -1,6 +1,6 @@
 """One pass of training as a few host tensors, so that another thread or process can prepare it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -11,8 +11,7 @@ from torch import Tensor
 from onepass.checkpoint.config import READOUT_ROWS, Config
 from onepass.engine.packing import Capacity, Frame, Packing
 from onepass.media import decode
-from onepass.prompt.tokens import Segment
-from onepass.training.examples import Goal
+from onepass.training.examples import Example
 
 
 class Batch(NamedTuple):
@@ -27,7 +26,7 @@ class Batch(NamedTuple):
     prompts: int
 
     @classmethod
-    def pack(cls, packing: Packing, goals: Mapping[Segment, list[Goal]], config: Config) -> "Batch":
+    def pack(cls, packing: Packing, examples: Iterable[Example], config: Config) -> "Batch":
         frame = Frame(packing.need, config)
         numbers = np.empty(frame.size, np.int32)
         packing.write(frame, numbers)
@@ -42,6 +41,7 @@ class Batch(NamedTuple):
             for row, span, _ in packing.media
         ]
 
+        goals = {branch: own for example in examples for branch, own in example.goals.items()}
         wanted = [goal for branch in packing.branches for goal in goals[branch]]
         targets = np.full((len(wanted), READOUT_ROWS), -1, np.float32)
         for target, goal in zip(targets, wanted, strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 from onepass.answers.boxes import CENTRES, WHOLE_IMAGE
 from onepass.checkpoint.config import Config
 from onepass.data import BoxTarget, DecisionTarget, Edges, Row, TrackTarget
+from onepass.engine.packing import Packing
 from onepass.engine.work import Part, Shared, Sight
 from onepass.errors import OnepassError
 from onepass.prompt.planner import Asked, Plan, Planner
@@ -39,7 +40,7 @@ class Example:
     def of(cls, row: Row, planner: Planner, config: Config) -> "Example":
         if not row.targets:
             raise OnepassError("it has no gold answer in `expected`")
-        plan = planner.plan(parse_request(config, **row.request | {"permutation_average": False}))
+        plan = planner.plan(replace(parse_request(config, **row.request), permutation_average=False))
         goals, decision = {}, config.decision
         for name, target in row.targets.items():
             if not isinstance(asked := plan.questions[name], Asked):
@@ -63,10 +64,10 @@ class Example:
                 yield Part(shared, branches[run])
 
 
-def fill_passes(examples: Iterable[Example], pass_tokens: int) -> list[list[Part]]:
+def fill_passes(examples: Iterable[Example], pass_tokens: int) -> list[Packing]:
     parts = [part for example in examples for part in example.parts(pass_tokens)]
     sizes = [sum([branch.length for branch in part.branches], part.shared.unread) for part in parts]
-    return [parts[run] for run in _runs(sizes, pass_tokens)]
+    return [Packing(parts[run]) for run in _runs(sizes, pass_tokens)]
 
 
 def shuffle_options(row: Row, random: Random) -> Row:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -102,8 +103,10 @@ def _train(
     """Only the process with a `record` saves and reports."""
     total, losses = settings.epochs * lessons.epoch_steps, progress.validation_losses
     warm_up, saved = math.ceil(WARM_UP_SHARE * total), time.monotonic()
-    interval = 0.1 if os.isatty(2) else QUIET_SECONDS
+    interval = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
     with tqdm(total=total, initial=progress.step, unit="step", disable=not record, mininterval=interval) as bar:
+        if record and progress.step:
+            bar.write(f"Resuming from {record}, at step {progress.step:,}", sys.stderr)
         if lessons.validation and not losses:
             losses.append(trainer.evaluate(lessons.validation_batches()))
         while progress.step < total:

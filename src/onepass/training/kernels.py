@@ -31,7 +31,7 @@ def training_kernels(config: TextConfig, device: torch.device, dtype: torch.dtyp
         return PLAIN_TRAINING
     try:
         check_scan(flash_scan, config, device)
-    except RuntimeError as error:  # it refuses some pairings of GPU and Triton, and only in its backward pass
+    except Exception as error:  # Triton's errors share no base; some pairings of it and a GPU are refused outright
         warnings.warn(f"training goes without flash-linear-attention: {error}", stacklevel=2)
         return PLAIN_TRAINING
     return replace(PLAIN, delta_rule=partial(_delta_rule, scan=flash_scan))

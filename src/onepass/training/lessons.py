@@ -7,7 +7,6 @@ from random import Random
 
 from onepass.checkpoint.config import Config
 from onepass.data import Row, read_rows
-from onepass.engine.packing import Packing
 from onepass.errors import OnepassError
 from onepass.media import MediaLimits
 from onepass.media.workers import map_ahead
@@ -61,9 +60,8 @@ class Lessons:
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[Batch]:
         examples = [Example.of(row, self._planner, self.config) for row in rows]
-        goals = {branch: goals for example in examples for branch, goals in example.goals.items()}
-        for parts in fill_passes(examples, self._pass_tokens):
-            yield Batch.pack(Packing(parts), goals, self.config)
+        for packing in fill_passes(examples, self._pass_tokens):
+            yield Batch.pack(packing, examples, self.config)
 
     def _read(self, path: Path) -> list[Row]:
         """Every row is made into its batches once, media and all, so that none can fail hours into the run."""
