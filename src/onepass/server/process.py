@@ -32,7 +32,7 @@ YOUNG_OBJECTS = 20_000  # between collections; with Python's 700, the requests i
 
 def serve(load: Callable[[], "Model"], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C. What `load` raises ends the server, and is raised from here."""
-    listener, service = _listen(settings), Service(settings)
+    listener, service = listen(settings), Service(settings)
     config = uvicorn.Config(
         App(service), http=Protocol, ws="none", lifespan="off", log_config=None, access_log=False,
         proxy_headers=False, server_header=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -40,16 +40,13 @@ def serve(load: Callable[[], "Model"], settings: Settings) -> None:
     server = uvicorn.Server(config)
     http = threading.Thread(target=server.run, args=([listener],), name="onepass-http", daemon=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = url_of(listener)
     http.start()
     try:
         with suppress(KeyboardInterrupt):
             log.info("listening on %s; loading the model", url)
             service.start(load)
-            gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, while every request waits
-            gc.set_threshold(YOUNG_OBJECTS)
-            sys.setswitchinterval(SWITCH_SECONDS)
+            favour_latency()
             log.info("ready: %s; the playground is at %s", service.model, url)
             _watch(service, http)
     finally:
@@ -59,7 +56,19 @@ def serve(load: Callable[[], "Model"], settings: Settings) -> None:
         http.join(FAREWELL_SECONDS)
 
 
-def _listen(settings: Settings) -> socket.socket:
+def favour_latency() -> None:
+    """Tune the interpreter, once the model is loaded."""
+    gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, while every request waits
+    gc.set_threshold(YOUNG_OBJECTS)
+    sys.setswitchinterval(SWITCH_SECONDS)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(settings: Settings) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.allow_unauthenticated):
