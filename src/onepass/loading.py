@@ -1,8 +1,9 @@
 """`onepass.load`: from a name to a model that is checked, warm and ready."""
 
 import os
+from itertools import chain
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 import torch
 
@@ -19,6 +20,8 @@ from onepass.media import MediaLimits
 from onepass.model.network import Network
 from onepass.prompt.planner import Planner
 from onepass.prompt.vocabulary import Vocabulary
+from onepass.quantization import int8
+from onepass.quantization.loading import ROUNDINGS, load_package, load_rounded
 from onepass.scheduler import Scheduler
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -32,7 +35,7 @@ def load(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     revision: str | None = None,
-    quantize: None = None,
+    quantize: Literal["fp8", "int8"] | None = None,
     *,
     confidence: Confidence = "system-one",
     max_length: int | None = None,
@@ -42,7 +45,7 @@ def load(
     media_limits: MediaLimits | None = None,
 ) -> Model:
     """Load a Decision 3.0 checkpoint by its Hub name or from a folder. docs/python.md describes the options."""
-    _require(quantize is None, "quantize", quantize, "None, as onepass runs BF16 and FP32 weights only")
+    _require(quantize in (None, *ROUNDINGS), "quantize", quantize, "None, 'fp8' or 'int8'")
     _require(confidence in get_args(Confidence), "confidence", confidence, "'system-one' or 'entropy'")
     for option, value, least in (
         ("max_length", max_length, 1),
@@ -55,14 +58,23 @@ def load(
         )
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
+    if quantize == "int8" and not int8.is_available(place):
+        raise OnepassError(f"quantize='int8' needs an x86 CPU with AVX2, which {place} is not. On a GPU, use 'fp8'.")
 
     folder = locate(name_or_folder, revision)
     if manifest := Manifest.read(folder):
         manifest.check(folder)
     config = Config.read(folder)
+    if quantize and config.quantization:
+        raise OnepassError(
+            f"{name_or_folder} is already quantized to {config.quantization.scheme}. Leave `quantize` out."
+        )
     planner = Planner(config, Vocabulary(folder, config), media_limits or MediaLimits(), max_length)
     try:
-        network = load_network(folder, config, place, precision)
+        if quantize:
+            network = load_rounded(folder, config, place, precision, quantize)
+        else:
+            network = (load_package if config.quantization else load_network)(folder, config, place, precision)
     except torch.OutOfMemoryError:
         raise OnepassError(
             f"{name_or_folder} does not fit in the free memory of {place}. Free some, or choose a smaller model."
@@ -82,13 +94,17 @@ def assemble(
 ) -> Model:
     """A model around a network that is already in memory."""
     if prefix_cache_bytes is None:  # a prefix's size grows with the model's
-        prefix_cache_bytes = max(CACHE_BYTES, sum(weight.nbytes for weight in network.parameters()) // 10)
+        prefix_cache_bytes = max(CACHE_BYTES, weight_bytes(network) // 10)
     engine = Engine(network, CACHE_BYTES if tower_cache_bytes is None else tower_cache_bytes, prefix_cache_bytes)
     pass_tokens = pass_tokens or (CPU_PASS_TOKENS if network.device.type == "cpu" else GPU_PASS_TOKENS)
     gaps = tune(engine, pass_tokens) if can_tune(engine) else {}
     model = Model(name, planner, Scheduler(engine, pass_tokens), confidence)
     model.self_check = gaps
     return model
+
+
+def weight_bytes(network: Network) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in chain(network.parameters(), network.buffers()))
 
 
 def choose_device(device: str | torch.device) -> torch.device:

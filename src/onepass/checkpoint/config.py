@@ -9,6 +9,7 @@ from typing import Any
 
 from onepass.checkpoint import files
 from onepass.errors import CheckpointError
+from onepass.quantization.config import Quantization, Unsupported
 
 READOUT_ROWS = 255
 
@@ -74,18 +75,20 @@ class Config:
     text: TextConfig
     vision: VisionConfig | None
     decision: DecisionConfig
+    quantization: Quantization | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
         with files.json_file(folder / files.CONFIG) as model:
             settings = _Settings(folder / files.CONFIG)
             settings.one_of(model, "model_type", "qwen3_5", required=True)
-            if model.get("quantization_config"):
-                raise CheckpointError(f"{folder} is a quantized package, which onepass cannot run. Use the BF16 one.")
+            quantization = _quantization(model.get("quantization_config"), settings)
             text = _text_config(model["text_config"], settings)
             vision = _vision_config(model["vision_config"], settings) if model.get("vision_config") else None
         with files.json_file(folder / files.DECISION_CONFIG) as decision:
-            return cls(text, vision, _decision_config(decision, _Settings(folder / files.DECISION_CONFIG)))
+            return cls(
+                text, vision, _decision_config(decision, _Settings(folder / files.DECISION_CONFIG)), quantization
+            )
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,17 @@ def _positive(value: object) -> bool:
 
 def _rising(values: list[Any]) -> bool:
     return all(low < high for low, high in pairwise(values))
+
+
+def _quantization(described: dict[str, Any] | None, settings: _Settings) -> Quantization | None:
+    try:
+        return Quantization.parse(described) if described else None
+    except Unsupported as error:
+        field, rule = error.args
+        raise CheckpointError(
+            f"{settings.path} describes a quantized package of a kind that onepass does not run: "
+            f"`{field}` in `quantization_config` must be {rule}."
+        ) from None
 
 
 def _text_config(text: dict[str, Any], settings: _Settings) -> TextConfig:

@@ -25,7 +25,9 @@ from onepass.checkpoint import files, sample
 from onepass.checkpoint.config import Config
 from onepass.checkpoint.locate import _download, locate
 from onepass.checkpoint.manifest import SCHEMA, Manifest, sha256
+from onepass.checkpoint.weights import OPTIONAL_PREFIX
 from onepass.errors import CheckpointError
+from onepass.quantization.config import Quantization
 
 SHARD_BYTES = 2 << 30  # one shard is in host memory at a time
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -39,6 +41,8 @@ IDENTITY_FIELDS = (
     "format_version", "format_id", "prompt", "base_model", "revision", "codes", "token_ids", "temperature",
     "attention_mode", "pooling", "max_length", "readout_dtype", "prompt_layout", "temperature_by_questions",
 )  # fmt: skip
+NOT_PARAMETERS = ("weight_scale", "weight_shape", "weight_zero_point", "weight_global_scale", "input_global_scale")
+PACKED_PARAMETERS = {"I32": 8, "U8": 2}  # in one element of `weight_packed`
 
 
 def locate_source(name: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -72,11 +76,13 @@ def write_checkpoint(
     readout: Tensor | None = None,
     decision: Mapping[str, Any] | None = None,
     model_name: str | None = None,
+    quantization: Quantization | None = None,
 ) -> None:
     """Write `source` with these changes to `out`, which appears whole or not at all.
 
     `tensors` is all of `Network.checkpoint_tensors()`; without it the source's weights are linked. `decision`
     replaces top-level fields of decision_config.json. The model is named after `out` unless `model_name` is given.
+    With `quantization`, `tensors` is a package's, and is written in the types that it has rather than in BF16.
     """
     check_destination(source, out)
     manifest = Manifest.read(source)
@@ -89,6 +95,9 @@ def write_checkpoint(
         with files.json_file(source / files.DECISION_CONFIG) as original:
             fields = original | dict(decision or {})
         _write_json(folder / files.DECISION_CONFIG, fields)
+        if quantization:
+            with files.json_file(source / files.CONFIG) as model:
+                _write_json(folder / files.CONFIG, model | {"quantization_config": quantization.to_json()})
         Config.read(folder)  # refuses values that would not load
 
         if readout is None:
@@ -100,7 +109,7 @@ def write_checkpoint(
             _link_weights(source, folder)
             known_digests = {name: manifest.digests[name] for name in files.weight_files(source)} if manifest else {}
         else:
-            _save_weights(tensors, folder)
+            _save_weights(tensors, None if quantization else torch.bfloat16, folder)
         description = _describe(folder, fields, known_digests) | (_lineage(source) if manifest else {})
         name = model_name or out.resolve().name
         _write_json(folder / files.MANIFEST, {"schema": SCHEMA, "model_name": name, "repo_id": None} | description)
@@ -154,22 +163,22 @@ def _link_weights(source: Path, folder: Path) -> None:
             (folder / name).symlink_to(original)
 
 
-def _save_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
+def _save_weights(tensors: Mapping[str, Tensor], dtype: torch.dtype | None, folder: Path) -> None:
     split = split_state_dict_into_shards_factory(
         dict(tensors),
-        get_storage_size=lambda tensor: tensor.numel() * torch.bfloat16.itemsize,
+        get_storage_size=lambda tensor: tensor.numel() * (dtype or tensor.dtype).itemsize,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
     for shard, names in split.filename_to_tensors.items():
-        _save({name: tensors[name] for name in names}, torch.bfloat16, folder / shard)
+        _save({name: tensors[name] for name in names}, dtype, folder / shard)
     if split.is_sharded:
         _write_json(folder / files.WEIGHT_INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
-def _save(tensors: Mapping[str, Tensor], dtype: torch.dtype, path: Path) -> None:
+def _save(tensors: Mapping[str, Tensor], dtype: torch.dtype | None, path: Path) -> None:
     # Copies, since safetensors refuses views that share a storage.
-    copies = {name: torch.empty(view.shape, dtype=dtype).copy_(view.detach()) for name, view in tensors.items()}
+    copies = {name: torch.empty(x.shape, dtype=dtype or x.dtype).copy_(x.detach()) for name, x in tensors.items()}
     save_file(copies, path, metadata={"format": "pt"})
     shutil.copymode(path.with_name(files.CONFIG), path)  # safetensors makes its files private, whatever the umask
 
@@ -183,8 +192,10 @@ def _describe(folder: Path, decision: Mapping[str, Any], known_digests: Mapping[
     for shard in (*shards, files.READOUT):
         with safe_open(folder / shard, "pt") as file:
             for name in file.offset_keys():
-                part = "readout" if shard == files.READOUT else "vision" if name.startswith("visual.") else "text"
-                parameters[part] += math.prod(file.get_slice(name).get_shape())
+                sees, header = name.removeprefix(OPTIONAL_PREFIX).startswith("visual."), file.get_slice(name)
+                part = "readout" if shard == files.READOUT else "vision" if sees else "text"
+                if not name.endswith(NOT_PARAMETERS):
+                    parameters[part] += math.prod(header.get_shape()) * PACKED_PARAMETERS.get(header.get_dtype(), 1)
     return {
         **{field: decision.get(field) for field in ("format_id", "prompt", "attention_mode")},
         "max_input_tokens": decision.get("max_length"),

@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     from onepass.evaluation.metrics import measure
     from onepass.evaluation.report import render_report
 
-    def ask(name: str, revision: str | None, flips: bool) -> tuple[str, list["Outcome"]]:
-        with onepass.load(name, arguments.device, arguments.dtype, revision) as model:
+    def ask(name: str, revision: str | None, flips: bool, quantize: Any = None) -> tuple[str, list["Outcome"]]:
+        with onepass.load(name, arguments.device, arguments.dtype, revision, quantize) as model:
             return model.name, collect(model, data.with_progress(printable(model.name)), flips)
 
     if arguments.against:
         locate(arguments.against)  # a mistaken name fails before the long work
-    name, outcomes = ask(arguments.model, arguments.revision, not arguments.no_flips)
+    name, outcomes = ask(arguments.model, arguments.revision, not arguments.no_flips, arguments.quantize)
     sections, failures = measure(outcomes, arguments.error_rate), summary.list_failures(name, outcomes)
     against = None
     if arguments.against:

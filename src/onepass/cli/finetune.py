@@ -11,7 +11,7 @@ from onepass.training.settings import METHODS, Resources, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, quantize=False)
     parser.add_argument("data", type=Path, metavar="DATA", help="JSON Lines of requests with `expected`")
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")

@@ -1,0 +1,115 @@
+"""Each scheme beside BF16, on random weights: python -m benchmarks.quantized d3-edge
+
+weights   in the device's memory, the tower and the embeddings included
+distance  the logits' relative RMS gap from BF16's. Weights are rounded to the nearest, and random ones overstate it
+times     `system_one`, from Python objects to the response, caches off: one request of 1 or 64 questions
+"""
+
+import argparse
+import random
+import tempfile
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import measure, shapes
+from onepass import MediaLimits, Model
+from onepass.checkpoint.config import Config
+from onepass.checkpoint.synthetic import random_network
+from onepass.loading import assemble, weight_bytes
+from onepass.model.network import Network
+from onepass.prompt.planner import Planner
+from onepass.prompt.vocabulary import Vocabulary
+from onepass.quantization.config import Quantization
+from onepass.quantization.int4 import Int4Grid
+from onepass.quantization.loading import ROUNDINGS
+from onepass.quantization.nvfp4 import Nvfp4Grid
+from onepass.quantization.projections import find_projections, replace_projections
+
+TOKENS = 128
+LARGEST_INPUT = 64.0  # stands in for NVFP4's calibration
+
+
+def quantize(network: Network, scheme: str) -> None:
+    """All large projections, in place."""
+    dense, large = network.checkpoint_tensors(), Quantization.of_large_projections(scheme)
+
+    def fetch(name: str) -> object:
+        weight = dense.pop(f"{name}.weight")
+        if not large.covers(name):
+            return weight
+        if scheme == "nvfp4":
+            return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
+        return Int4Grid(large.group_size).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
+
+    replace_projections(network, find_projections(network), scheme, network.dtype, fetch)
+
+
+def logits(model: Model) -> Tensor:
+    random.seed(0)
+    plan = model.plan(measure.text_requests(model, 4, TOKENS, 1)[0])
+    rows = model.submit(plan).result()
+    return torch.from_numpy(np.concatenate([rows[branch] for branch in plan.trees[0].branches]))
+
+
+def time_ms(model: Model, rows: int) -> float:
+    repeats = 30 if model.device.type == "cuda" and rows == 1 else 7
+    requests = measure.text_requests(model, rows, TOKENS, repeats)
+    return measure.median_ms(lambda request: model.system_one(**request), requests)
+
+
+def run(
+    scheme: str, config: Config, planner: Planner, arguments: argparse.Namespace
+) -> tuple[str, Tensor, list[float]]:
+    network = random_network(config, arguments.device, torch.bfloat16)
+    if scheme != "bf16":
+        quantize(network, scheme)
+    size = weight_bytes(network)
+    network.visual, network.config = None, replace(config, vision=None)  # counted, but not worth recording graphs for
+    with assemble(scheme, network, planner, tower_cache_bytes=0, prefix_cache_bytes=0) as model:
+        about = f"{'tuned' if model.tuned else 'plain'} path  weights {size / 1e9:.2f} GB"
+        about += "".join(f"  graph gap {gap:.3f}" for name, gap in model.self_check.items() if name == "graphs")
+        return about, logits(model), [time_ms(model, rows) for rows in arguments.rows]
+
+
+def compare(shape: str, arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        shapes.describe(Path(scratch), shape, arguments.tokenizer)
+        config = Config.read(Path(scratch))
+        planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
+    usual = ["int8"] if arguments.device.type == "cpu" else ["fp8", "int4", "nvfp4"]
+    for scheme in ("bf16", *(arguments.schemes or usual)):
+        try:
+            about, answers, times = run(scheme, config, planner, arguments)
+        except Exception:
+            if scheme == "bf16":
+                raise
+            print(f"{shape} {scheme} failed:\n{traceback.format_exc()}", flush=True)
+        else:
+            if scheme == "bf16":
+                reference, reference_times = answers, times
+            figures = [f"distance {(answers - reference).norm() / reference.norm():.3f}"]
+            for rows, ms, reference_ms in zip(arguments.rows, times, reference_times, strict=True):
+                figures.append(f"{rows} x {TOKENS}: {ms:.2f} ms ({reference_ms / ms:.2f}x as fast)")
+            print(f"{shape} {scheme:5}", about, *figures, sep="  ", flush=True)
+        measure.release_memory()
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    shapes.add_arguments(parser)
+    parser.add_argument("--schemes", nargs="+", choices=["fp8", "int4", "nvfp4", "int8"], help="default: by the device")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")
+    arguments = parser.parse_args()
+    print(measure.machine(arguments.device))
+    for shape in arguments.shapes:
+        compare(shape, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`onepass quantize`: making a package, one layer at a time."""
