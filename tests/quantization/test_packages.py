@@ -1,7 +1,9 @@
 """Loading packages, ours and compressed-tensors', and rounding a checkpoint as it loads."""
 
+import dataclasses
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ from transformers import AutoModel, CompressedTensorsConfig
 import onepass
 from onepass.checkpoint.writing import write_checkpoint
 from onepass.cli import main
+from onepass.engine import tuning
+from onepass.kernels import PLAIN
 from onepass.loading import weight_bytes
 from onepass.quantization import int8
 from onepass.quantization.config import Quantization
@@ -105,6 +109,20 @@ def test_weights_stay_packed_and_merged(quantized, scheme, bits):
         assert type(delta.linear_attn.in_proj) is nn.Linear
     else:
         assert [run.out_features for run in delta.linear_attn.in_proj] == [384, 8]
+
+
+@pytest.mark.parametrize(("drift", "accepted"), [(1.001, True), (-1, False)])
+def test_the_self_check_allows_for_magnified_rounding_but_not_for_faults(quantized, monkeypatch, drift, accepted):
+    """Stand-ins for the fused kernels and for the graphs each change attention's output a little, or a lot."""
+
+    def scaled(factor):
+        return dataclasses.replace(PLAIN, attend=lambda *inputs: PLAIN.attend(*inputs) * factor)
+
+    engine = (model := load(quantized("nvfp4")[0])).engine
+    monkeypatch.setattr(pytest.importorskip("onepass.kernels.fused"), "FUSED", scaled(0.999))
+    monkeypatch.setattr(tuning, "Graphs", lambda *_: setattr(engine, "kernels", scaled(drift)))
+    with model, warnings.catch_warnings(action="ignore", category=tuning.TunedPathWarning):
+        assert (tuning.tune(engine, 1024).get(tuning.GRAPHS, 0) > tuning.GRAPH_TOLERANCE) == accepted
 
 
 def group(fields):

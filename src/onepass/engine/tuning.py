@@ -45,8 +45,9 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
         eager, example = _exercise(engine, SHORT)
         with torch.inference_mode(), engine.on_device():
             engine.graphs = Graphs(engine.network, FUSED, pass_tokens, example)
-        gaps[GRAPHS] = float(np.max(list(map(_gap, _exercise(engine, SHORT)[0], eager))))
-        if not gaps[GRAPHS] <= GRAPH_TOLERANCE:
+        gaps[GRAPHS] = _largest_gap(engine, eager)
+        # Quantized activations magnify any change of rounding. The plain path's own gap shows by how much.
+        if not (gaps[GRAPHS] <= GRAPH_TOLERANCE or gaps[GRAPHS] <= 2 * _largest_gap(Engine(engine.network), eager)):
             raise Mismatch(f"a CUDA graph's output is {gaps[GRAPHS]:.1%} from that of the same kernels without it")
         return gaps
     except Exception as error:  # no Triton, no C compiler for its launcher, a card that it cannot compile for, ...
@@ -106,6 +107,10 @@ def _exercise(engine: Engine, length: int) -> tuple[list[Tensor], PrefixMemory |
             frames = torch.from_numpy(random.integers(256, size=(4, 96, 224, 3), dtype=np.uint8)).to(engine.device)
             outputs.append(torch.cat(engine.see([engine.kernels.resize(frames[0], 64, 96)[None], frames])).cpu())
     return outputs, parts[0].shared.memory
+
+
+def _largest_gap(engine: Engine, expected: list[Tensor]) -> float:
+    return float(np.max(list(map(_gap, _exercise(engine, SHORT)[0], expected))))
 
 
 def _gap(actual: Tensor, expected: Tensor) -> float:
