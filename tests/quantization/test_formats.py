@@ -1,6 +1,9 @@
 """The stored formats and the layers' arithmetic."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -157,3 +160,12 @@ def test_nvfp4_parts_with_different_input_scales_stay_apart():
 def test_int8_does_not_overflow_at_the_ends_of_its_range():
     signs = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
     torch.testing.assert_close(layer("int8", signs)(signs), signs @ signs.T)
+
+
+@NEEDS_X86
+def test_nor_does_it_without_vnni():
+    code = (
+        "import torch; from onepass.quantization.int8 import Int8Linear, quantize; x = torch.ones(3, 256); "
+        "torch.testing.assert_close(Int8Linear([quantize(x)])(x), x @ x.T)"
+    )
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)

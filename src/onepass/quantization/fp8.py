@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from onepass.quantization.linear import Packed, QuantizedLinear, exact_product, outline
+from onepass.quantization.linear import TILE_SIDE, Packed, QuantizedLinear, exact_product, outline
 from onepass.quantization.numbers import E4M3_MAX, decode_e4m3, round_e4m3
 
 LEAST_MAGNITUDE = 1e-12
@@ -50,7 +50,7 @@ class Fp8CoresLinear(Fp8Linear):
     def __init__(self, parts: Sequence[Packed]) -> None:
         super().__init__(parts)
         self.tile_rows = self.out_features  # nothing is unpacked
-        self.tile_tokens *= 4
+        self.tile_tokens = 2 * TILE_SIDE  # a whole pass
 
     @staticmethod
     def takes(weight: Tensor, dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """int8 on x86 CPUs: weights with a scale per row, prepacked for oneDNN, and activations with a scale per token."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,17 @@ def is_available(device: torch.device) -> bool:
 
 
 def quantize(weight: Tensor) -> Packed:
-    # Without VNNI, two products are added in 16 bits, which only 7-bit weights cannot overflow.
-    top = TOP if any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))) else TOP // 2
+    return _round(weight, TOP // 2 if _overflows() else TOP)
+
+
+@cache
+def _overflows() -> bool:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which is enough only for 7-bit weights."""
+    ones = torch.ones(64, 64, dtype=torch.float32, device="cpu")
+    return not Int8Linear([_round(ones, TOP)])(ones).allclose(64 * ones)
+
+
+def _round(weight: Tensor, top: int) -> Packed:
     scale = _largest(weight).float() / top
     return {"weight": (weight / scale).round_().to(torch.int8), "weight_scale": scale}
 
