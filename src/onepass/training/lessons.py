@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 
+from tqdm import tqdm
+
 from onepass.checkpoint.config import Config
 from onepass.data import Row, read_rows
 from onepass.errors import OnepassError
@@ -46,7 +48,7 @@ class Lessons:
         rows = Random(f"{settings.seed} {epoch}").sample(self.training, len(self.training))
 
         def prepare(step: int) -> list[Batch]:
-            own = rows[step * settings.batch_size :][: settings.batch_size][self._share]
+            own = rows[step * settings.batch_size : (step + 1) * settings.batch_size][self._share]
             if settings.shuffle_options:
                 own = [shuffle_options(row, Random(f"{settings.seed} {epoch} {row.line}")) for row in own]
             return list(self._batches(own))
@@ -74,6 +76,8 @@ class Lessons:
                 raise OnepassError(f"{path}, line {row.line}: {error}") from None
             return row
 
-        if not (rows := list(map_ahead(check, read_rows(path), LANES))):
+        checked = map_ahead(check, read_rows(path), LANES)
+        quiet = True if self._share.start else None  # shown by the first process, on a terminal
+        if not (rows := list(tqdm(checked, "Checking", unit=" rows", leave=False, disable=quiet))):
             raise OnepassError(f"{path} has no rows")
         return rows
