@@ -81,6 +81,21 @@ def test_one_model_is_in_memory_at_a_time(once_folder, tmp_path, capsys, monkeyp
     assert len(networks) == 2
 
 
+@pytest.mark.parametrize("states", ["ba", "abc", ""])
+def test_data_that_changes_between_two_models_is_refused(once_folder, tmp_path, capsys, monkeypatch, states):
+    def write(states):
+        return write_rows(tmp_path / "data.jsonl", [{"state": state, "questions": QUESTIONS} for state in states])
+
+    def second_load(*arguments):
+        write(states)
+        return load(*arguments)
+
+    loads = iter([load := onepass.load, second_load])
+    monkeypatch.setattr(onepass, "load", lambda *arguments: next(loads)(*arguments))
+    assert main(["eval", str(once_folder), str(write("ab")), "--against", str(once_folder)]) == 2
+    assert "changed while it was in use" in capsys.readouterr().err
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()

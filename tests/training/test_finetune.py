@@ -246,3 +246,12 @@ def test_nothing_is_written_over(finetune, base_folder, teams, tmp_path):
     (tmp_path / "out.resume").write_text("notes")
     assert "cannot be read as an unfinished run" in finetune(base_folder, teams, tmp_path / "out")
     assert (tmp_path / "out.resume").read_text() == "notes"
+
+
+def test_a_pipe_is_refused(finetune, base_folder, teams, tmp_path):
+    """Its digest would be that of no bytes, so a run would resume on any data."""
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as file:
+            file.write(teams.read_bytes().splitlines()[0])
+        assert "must be a regular file" in finetune(base_folder, f"/dev/fd/{reader}", tmp_path / "out")

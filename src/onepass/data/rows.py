@@ -59,6 +59,8 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers."""
+    if path.exists() and not path.is_file():
+        raise OnepassError(f"{path} must be a regular file, since it is read more than once")
     line = 0
     try:
         with path.open("rb") as file:

@@ -22,20 +22,37 @@ class DataFile:
     path: Path
     labelled_only: bool
     count: int
+    stamp: tuple[int, int] | None
 
     @classmethod
     def check(cls, path: Path, labelled_only: bool = True) -> "DataFile":
-        if path.exists() and not path.is_file():
-            raise OnepassError(f"{path} must be a regular file, since it is read more than once")
-        if count := sum(1 for _ in cls(path, labelled_only, 0)):
-            return cls(path, labelled_only, count)
+        stamp = _stamp(path)
+        if count := sum(1 for _ in cls(path, labelled_only, 0, stamp)):
+            return cls(path, labelled_only, count, stamp)
         raise OnepassError(f"{path} has no rows{' with gold answers in `expected`' if labelled_only else ''}")
 
     def __iter__(self) -> Iterator[Row]:
-        return (row for row in read_rows(self.path) if row.targets or not self.labelled_only)
+        for row in read_rows(self.path):
+            self._require_unchanged()
+            if row.targets or not self.labelled_only:
+                yield row
+        self._require_unchanged()
 
     def with_progress(self, title: str) -> Iterable[Row]:
         return tqdm(self, title, self.count, unit=" requests", leave=False, disable=None)  # on a terminal only
+
+    def _require_unchanged(self) -> None:
+        """Answers are paired with rows, and with another model's answers, by their place in the file."""
+        if _stamp(self.path) != self.stamp:
+            raise OnepassError(f"{self.path} changed while it was in use. Run the command again.")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:  # `read_rows` says why
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def run_rows(model: "Model", rows: Iterable[Row]) -> Iterator[tuple[Row, "Outcome"]]:
