@@ -58,6 +58,16 @@ def test_flip_rate(layout, tmp_path, capsys):
     assert "flip_rate" not in run_json(capsys, "eval", folder, data, "--no-flips")["choice"]
 
 
+def test_a_track_in_frame_numbers_is_reported(once_folder, tmp_path, capsys):
+    request = {"state": "", "questions": {"q": FOLLOW}, "videos": [str(write_clip(tmp_path / "a.mp4"))]}
+    rows = [request | {"expected": {"q": [{"time": 0, "box": BOX}, {"time": end, "box": BOX}]}} for end in (3.5, 29)]
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    [failure] = run_json(capsys, "eval", once_folder, data)["failures"]
+    assert (failure["line"], "in seconds" in failure["message"]) == (2, True)
+    assert main(["finetune", str(once_folder), str(data), "--out", str(tmp_path / "out")]) == 2
+    assert "line 2: question 'q': the gold track runs to `time` 29" in capsys.readouterr().err
+
+
 def test_agreement_needs_no_gold(once_folder, tmp_path, capsys):
     data = write_rows(tmp_path / "data.jsonl", [{"state": number, "questions": QUESTIONS} for number in range(4)])
     same = run_json(capsys, "eval", once_folder, data, "--against", once_folder)["agreement"]

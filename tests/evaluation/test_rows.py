@@ -77,6 +77,8 @@ def test_track_with_a_repeated_time():
         ({"expected": {"where": BOX | {"right": 640}}}, "fractions"),
         ({"expected": {"where": BOX | {"bottom": 0.1}}}, "top < bottom"),
         ({"expected": {"path": [{"time": 0}]}}, "needs a `box`"),
+        ({"expected": {"path": [{"time": 10**400, "box": None}]}}, "needs a `time`"),
+        (b'{"state": "", "question": "", "kind": "choice", "options": ["a", "a"], "target": [2, -1]}', "probabilities"),
         ({"expected": {"tema": "other"}}, "'tema', which is not among"),
         ({"expected": ["other"]}, "`expected` must map"),
         ({"questions": {"team": {"type": "choice"}}}, "question 'team'"),

@@ -1,7 +1,6 @@
 """Gold answers: from the ways to write one to a single form for each kind of question."""
 
 import json
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from onepass.request.questions import NOUL_SIDES, Decision, Question
 Edges = tuple[float, float, float, float]  # top, bottom, left, right, as fractions of the height and the width
 
 SUM_TOLERANCE = 0.02  # shares written with two decimals rarely add up to exactly 1
+LARGEST_NUMBER = 1e15  # JSON has integers that no float can hold
 NOUL_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 
 
@@ -43,6 +43,15 @@ class TrackTarget:
             return first if share <= 0.5 else second
         top, bottom, left, right = (a * (1 - share) + b * share for a, b in zip(first, second, strict=True))
         return top, bottom, left, right
+
+    def clock_fault(self, last_moment: float) -> str | None:
+        """Frame numbers or milliseconds would pass for a target that hardly moves. A little overhang is harmless."""
+        if self.times[-1] <= 2 * (last_moment + 1):
+            return None
+        return (
+            f"the gold track runs to `time` {self.times[-1]:g}, but the video's last moment is at {last_moment:g} s; "
+            "give times in seconds from the video's start"
+        )
 
 
 Target = DecisionTarget | BoxTarget | TrackTarget
@@ -118,7 +127,7 @@ def _point(point: Any) -> tuple[float, Edges | None]:
 
 
 def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= LARGEST_NUMBER
 
 
 def _is_fraction(value: object) -> TypeGuard[float]:

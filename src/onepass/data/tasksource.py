@@ -18,7 +18,7 @@ def to_labelled_request(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(options, list) or not all(isinstance(option, str) for option in options):
         raise OnepassError("`options` must be a list of strings")
     count = 1 if kind == "noul" else len(options)
-    if not isinstance(target, list) or len(target) != count or not all(isinstance(p, int | float) for p in target):
+    if not isinstance(target, list) or len(target) != count or not all(map(_is_probability, target)):
         raise OnepassError(f"`target` must be a list of {count} probabilities")
 
     question = {"type": kind, "instructions": fields["question"]}
@@ -34,3 +34,7 @@ def to_labelled_request(fields: dict[str, Any]) -> dict[str, Any]:
     name = str(fields.get("question_id") or "question")
     others = {field: value for field, value in fields.items() if field not in COLUMNS | {"question_id"}}
     return others | {"questions": {name: question}, "expected": {name: gold}}
+
+
+def _is_probability(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= 1

@@ -99,6 +99,8 @@ def _location(question: dict[str, Any], target: object, answer: dict[str, Any], 
             return target.at(time)
         return target.edges if isinstance(target, BoxTarget) else None
 
+    if not common["failure"] and isinstance(target, TrackTarget):
+        common = common | {"failure": target.clock_fault(answer["track"][-1]["time"])}
     if not common["failure"]:
         moments = [
             Moment(

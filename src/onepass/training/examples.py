@@ -45,6 +45,8 @@ class Example:
         for name, target in row.targets.items():
             if not isinstance(asked := plan.questions[name], Asked):
                 raise OnepassError(f"question {name!r}: {asked}")
+            if isinstance(target, TrackTarget) and (fault := target.clock_fault(asked.views[-1].moment or 0)):
+                raise OnepassError(f"question {name!r}: {fault}")
             for view, branch in zip(asked.views, asked.branches, strict=True):
                 if isinstance(target, DecisionTarget):
                     goals[branch] = [Goal(target.probabilities, decision.temperature_for(plan.request.decisions))]
