@@ -141,6 +141,13 @@ def test_report_is_self_contained_and_text_stays_text(once_folder, tmp_path, cap
     assert "\x1b" not in table
 
 
+def test_a_report_says_what_the_sample_is(once_folder, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", [{"state": "", "questions": QUESTIONS, "expected": {"angry": True}}])
+    for model in ("sample", str(once_folder)):
+        assert main(["eval", model, str(data), "--report", str(report := tmp_path / "report.html")]) == 0
+        assert ("no general model" in report.read_text()) == (model == "sample")
+
+
 def test_few_rows_are_held_at_once_even_if_they_have_no_tokens(once_model, tmp_path):
     request = {"state": "", "questions": {"q": FOLLOW}, "images": [write_picture(tmp_path / "a.png")]}
     rows = iter([Row(line, request, {}) for line in range(100)])

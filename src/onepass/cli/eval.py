@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onepass
+from onepass.checkpoint import sample
 from onepass.cli.options import add_model_arguments
 from onepass.cli.table import printable
 from onepass.errors import OnepassError
@@ -67,7 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(*_lines(sections, about), sep="\n")
     if arguments.report:
-        arguments.report.write_text(render_report(data, outcomes, sections, about), "utf-8", "backslashreplace")
+        caveat = sample.CAVEAT if sample.NAME in (arguments.model, arguments.against) else None
+        page = render_report(data, outcomes, sections, about | {"caveat": caveat})
+        arguments.report.write_text(page, "utf-8", "backslashreplace")
     return 0
 
 

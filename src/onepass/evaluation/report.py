@@ -20,7 +20,7 @@ ERROR_AXES = (0.02, 0.04, 0.1, 0.2, 0.4, 1.0)  # the tops that the coverage plot
 def render_report(
     data: DataFile, outcomes: Sequence[Outcome], sections: Mapping[str, Metrics], about: Mapping[str, Any]
 ) -> str:
-    """`about` has the `model`, `against`, `error_rate` and `failures` of the JSON output."""
+    """`about` has the `model`, `against`, `error_rate` and `failures` of the JSON output, and a `caveat` or None."""
     plots = {kind: _plots(group, about["error_rate"]) for kind, group in by_type(outcomes).items()}
     environment = Environment(
         loader=PackageLoader("onepass.evaluation", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
