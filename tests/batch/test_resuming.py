@@ -38,7 +38,7 @@ def interrupt(batch, monkeypatch):
 
 
 def test_after_a_kill_every_row_is_there_once_and_no_worker_is_left(batch, base_folder):
-    ids = write_tickets(1500)
+    ids = write_tickets(2 * running.WORKER_CHUNK_ROWS)
     with start_batch(base_folder, "out.csv", "--workers", 1) as process:
         try:
             eventually(lambda: saved_rows("out.csv") or process.poll() is not None, seconds=180)

@@ -4,7 +4,8 @@ import argparse
 import io
 import json
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,16 @@ from onepass.batch import require_extra
 from onepass.cli.options import add_model_arguments, load_model
 from onepass.cli.table import printable
 from onepass.errors import OnepassError
+from onepass.ray.options import RAY_OPTIONS, add_ray_arguments, connect_to_ray, for_replicas, wants_ray
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from onepass.batch.asking import Asking
     from onepass.batch.sources import Source
     from onepass.batch.task import Piece, Task
     from onepass.batch.writing import Summary
 
 # Any other argument must be the same for a run to resume. The first four are compared by their content.
-FREE_TO_CHANGE = {"model", "revision", "input", "questions", "out", "device", "workers", "json", "run"}
+FREE_TO_CHANGE = {"model", "revision", "input", "questions", "out", "device", "workers", "json", "run", *RAY_OPTIONS}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_argument("--no-quotes", action="store_true", help="quotation marks are plain text")
     speed = parser.add_argument_group("speed")
     speed.add_argument("--workers", type=_count, metavar="N", help="processes that tokenize (default: by the input)")
+    add_ray_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -103,18 +104,28 @@ def _asking(arguments: argparse.Namespace, source: "Source", questions: dict[str
     return kind(folder, defaults | {"questions": questions}, *columns)
 
 
-def _start(
-    arguments: argparse.Namespace, task: "Task", reads_once: bool, skip: int
-) -> "AbstractContextManager[Iterator[Piece]]":
+@contextmanager
+def _start(arguments: argparse.Namespace, task: "Task", reads_once: bool, skip: int) -> Iterator[Iterator["Piece"]]:
     from onepass.batch.running import Runner, answer_here, default_workers
     from onepass.checkpoint.locate import locate
     from onepass.loading import choose_device
 
-    workers = 0 if reads_once or task.asking.has_media else arguments.workers
-    if workers is None:
-        workers = default_workers(task.source.count - skip, choose_device(arguments.device).type == "cpu")
-    load = partial(load_model, arguments)
-    return answer_here(Runner(task, partial(locate, arguments.model, arguments.revision), load, workers), skip)
+    def runner(options: argparse.Namespace, rows: int, on_cpu: bool) -> Runner:
+        workers = 0 if reads_once or task.asking.has_media else options.workers
+        workers = default_workers(rows, on_cpu) if workers is None else workers
+        return Runner(task, partial(locate, options.model, options.revision), partial(load_model, options), workers)
+
+    left = task.source.count - skip
+    if not wants_ray(arguments):
+        with answer_here(runner(arguments, left, choose_device(arguments.device).type == "cpu"), skip) as pieces:
+            yield pieces
+        return
+    with connect_to_ray(arguments) as replicas:
+        from onepass.ray.batching import answer_on_ray
+
+        each = runner(for_replicas(arguments), left // replicas.count, not replicas.gpus)
+        with closing(answer_on_ray(each, skip, replicas)) as pieces:
+            yield pieces
 
 
 def _describe(summary: "Summary", out: Path) -> str:

@@ -4,13 +4,15 @@ import argparse
 import logging
 import math
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onepass
 from onepass.cli.options import add_model_arguments, load_model
 from onepass.errors import OnepassError
+from onepass.ray.options import add_ray_arguments, connect_to_ray, for_replicas, wants_ray
 from onepass.server.settings import Limits, Settings
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-unauthenticated", action="store_true", help="serve beyond loopback without a key")
     parser.add_argument("--alias", action="append", default=[], metavar="NAME", help="one more name for the model")
     parser.add_argument("--access-log", action="store_true", help="log each request's id, route, status and time")
+    add_ray_arguments(parser)
     engine = parser.add_argument_group("engine")
     for name, meaning in ENGINE_OPTIONS.items():
         engine.add_argument(_flag(name), type=int, metavar="N", help=meaning)
@@ -44,26 +47,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onepass.server.process import serve
+    from onepass.server.process import listen, serve, url_of
 
-    settings = _settings(arguments)
+    settings, on_ray = _settings(arguments), wants_ray(arguments)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("onepass.server").setLevel(logging.INFO)
     logging.getLogger("onepass.access").setLevel(logging.INFO if arguments.access_log else logging.WARNING)
 
-    def load() -> "Model":
-        limits = settings.limits
-        media_limits = onepass.MediaLimits(
-            image_pixels=limits.max_image_pixels,
-            frame_pixels=limits.max_frame_pixels,
-            video_seconds=limits.max_video_seconds,
-            video_frames=math.ceil(limits.max_video_seconds * MAX_FRAME_RATE),
-        )
-        options = {name: getattr(arguments, name) for name in ENGINE_OPTIONS}
-        return load_model(arguments, media_limits=media_limits, **options)
+    if not on_ray:
+        serve(partial(_load, arguments, settings.limits), settings)
+        return 0
+    with listen(settings) as listener:  # checks the address before Ray starts, and turns port 0 into a free one
+        url, (host, port) = url_of(listener), listener.getsockname()[:2]
+    with connect_to_ray(arguments) as replicas:
+        from onepass.ray.serving import serve_on_ray
 
-    serve(load, settings)
+        load = partial(_load, for_replicas(arguments), settings.limits)
+        serve_on_ray(load, replace(settings, host=host, port=port), url, replicas, arguments.access_log)
     return 0
+
+
+def _load(arguments: argparse.Namespace, limits: Limits) -> "Model":
+    media_limits = onepass.MediaLimits(
+        image_pixels=limits.max_image_pixels,
+        frame_pixels=limits.max_frame_pixels,
+        video_seconds=limits.max_video_seconds,
+        video_frames=math.ceil(limits.max_video_seconds * MAX_FRAME_RATE),
+    )
+    options = {name: getattr(arguments, name) for name in ENGINE_OPTIONS}
+    return load_model(arguments, media_limits=media_limits, **options)
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:
