@@ -1,7 +1,7 @@
 """Loads a server with closed-loop clients, each in a process of its own, and prints rates and latencies.
 
     python -m benchmarks.serving --model FOLDER [-- SERVE FLAGS]    starts a server with its caches off
-    python -m benchmarks.serving --shape d3-edge [-- --tokenizer F] the same, on random weights built in memory
+    python -m benchmarks.serving --shape d3-edge [-- --tokenizer F] the same, on random weights
     python -m benchmarks.serving --url http://127.0.0.1:8899        uses a running one; reads ONEPASS_API_KEY
     python -m benchmarks.serving --stand-in                         the host's work alone, on a device that takes no time
 

@@ -23,7 +23,7 @@ export function addQuestion(type, { id, instructions = "", lines = "" } = {}) {
   if (TYPES[type].lines) {
     fields.criteria = field("textarea", "criteria", { value: lines, rows: 3, placeholder: TYPES[type].lines });
   } else if (type === "box") {
-    fields.at = field("input", "at", { type: "number", min: 0, step: "any", placeholder: "At second 0 of the clip" });
+    fields.at = field("input", "at", { type: "number", step: "any", placeholder: "At second 0 of the clip" });
   } else if (type === "track") {
     fields.rate = field("select", "rate");
     fields.rate.append(new Option("1 box a second", 1), new Option("2 boxes a second", 2));
