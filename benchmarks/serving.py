@@ -3,7 +3,7 @@
     python -m benchmarks.serving --model FOLDER [-- SERVE FLAGS]    starts a server with its caches off
     python -m benchmarks.serving --shape d3-edge [-- --tokenizer F] the same, on random weights
     python -m benchmarks.serving --url http://127.0.0.1:8899        uses a running one; reads ONEPASS_API_KEY
-    python -m benchmarks.serving --stand-in                         the host's work alone, on a device that takes no time
+    python -m benchmarks.serving --stand-in                         the host's work alone, with no device time
 
 Scenarios:
     single    one client, one question of about 128 tokens
