@@ -117,7 +117,7 @@ def test_a_folder_is_answered_in_order_of_name(batch, once_folder, once_model, t
     Path("questions.json").write_text(json.dumps(questions))
     status, printed = batch("media", "out.parquet", model=once_folder)
     assert status == 1
-    assert "1 files, such as 'notes.txt'" in printed
+    assert "clips: 1, such as 'notes.txt'" in printed
     photo, video, torn = written = pq.read_table("out.parquet").to_pylist()
     assert [row["file"] for row in written] == list(files)
     box = once_model(state="", questions=questions, images=[files["a.PNG"]])["answers"]["it"]["box"]

@@ -11,7 +11,7 @@ from onepass.prompt.wording import EDGES
 from onepass.request.questions import Decision, Question
 
 Outcome = dict[str, Any] | RequestError  # a response, or why the row has none
-Path = tuple[str, ...]
+Keys = tuple[str, ...]  # a path into a response
 
 TEXT_FIELDS = ("choice", "track")
 
@@ -26,7 +26,7 @@ def error_of(outcome: Outcome) -> str | None:
 class AnswerColumns:
     def __init__(self, questions: Mapping[str, Question] | None, prefix: str = "") -> None:
         """Without questions that all rows share, the answers stay whole, in one column."""
-        self._paths: list[Path] = [("answers",), ("usage",)]
+        self._paths: list[Keys] = [("answers",), ("usage",)]
         fields = [("answers", pa.string()), ("usage", pa.string())]
         if questions:
             paths = [(name, *path) for name, question in questions.items() for path in _paths(question)]
@@ -48,7 +48,7 @@ class AnswerColumns:
         return [to_array([row[index] for row in rows], field.type) for index, field in enumerate(self.schema)]
 
 
-def _paths(question: Question) -> Iterator[Path]:
+def _paths(question: Question) -> Iterator[Keys]:
     if question.type == "box":
         yield from (("box", edge) for edge in EDGES)
     else:
@@ -60,7 +60,7 @@ def _paths(question: Question) -> Iterator[Path]:
         yield from (("probabilities", str(label)) for label in labels)
 
 
-def _follow(node: Any, path: Path) -> Any:
+def _follow(node: Any, path: Keys) -> Any:
     for key in path:
         node = node.get(key) if isinstance(node, dict) else None
     return node

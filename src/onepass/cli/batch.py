@@ -84,7 +84,7 @@ def _source(arguments: argparse.Namespace) -> "Source":
     options = TextOptions(arguments.encoding, arguments.skip_lines, arguments.delimiter, not arguments.no_quotes)
     source = open_source(arguments.input, options)
     if isinstance(source, Folder) and (others := source.left_out()):
-        print(f"left out, as neither images nor clips: {len(others):,} files, such as {others[0]!r}", file=sys.stderr)
+        print(f"files left out, as neither images nor clips: {len(others):,}, such as {others[0]!r}", file=sys.stderr)
     if not source.count:
         raise OnepassError(f"{arguments.input} has nothing to answer")
     return source

@@ -30,6 +30,7 @@ class Replicas:
     count: int
     cpus: float  # of each
     gpus: int
+    local: bool  # their Ray ends with this command
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def connect(address: str | None, count: int, device: str, cpus: int | None) -> I
         ray.shutdown()
 
 
-def last_line(error: BaseException) -> str:
+def last_line(error: object) -> str:
     """Ray's messages are remote tracebacks, which end with the cause."""
     return str(error).strip().rpartition("\n")[2]
 
@@ -90,11 +91,9 @@ def _join(address: str) -> None:
 def _share(resources: dict[str, float], count: int, device: str, cpus: int | None, local: bool) -> Replicas:
     gpus = int(device == "cuda" or (device == "auto" and "GPU" in resources))
     if not local:  # it may grow, so what it has now is no limit
-        return Replicas(count, cpus or 1, gpus)
+        return Replicas(count, cpus or 1, gpus, local)
     for unit, each in (("GPU", gpus), ("CPU", cpus or 0)):
         if count * each > resources.get(unit, 0):
-            raise OnepassError(
-                f"{count} replicas need {count * each} {unit}s, and Ray finds {resources.get(unit, 0):g}"
-            )
+            raise OnepassError(f"Ray finds {resources.get(unit, 0):g} {unit}s; the replicas need {count * each}")
     share = resources["CPU"] / count
-    return Replicas(count, cpus or math.floor(share) or math.floor(share * 100) / 100, gpus)
+    return Replicas(count, cpus or math.floor(share) or math.floor(share * 100) / 100, gpus, local)

@@ -77,6 +77,8 @@ def serve_on_ray(
                     time.sleep(process.WATCH_SECONDS)
             serve.delete(NAME)  # lets the requests in progress finish, before their proxy stops
     except RuntimeError as error:
-        raise EngineError(f"the replicas did not start: {last_line(error)}") from error
+        causes = [part.message for app in serve.status().applications.values() for part in app.deployments.values()]
+        raise EngineError(f"the replicas did not start: {last_line(causes[0] if causes else error)}") from error
     finally:
-        serve.shutdown()
+        if not replicas.local:
+            serve.shutdown()
