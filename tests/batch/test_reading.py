@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from batch.tables import NOUL, read_csv, write_csv
+from batch.tables import NOUL, read_csv, write_csv, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from support import QUESTIONS, assert_close
@@ -59,6 +59,7 @@ def test_any_text_is_read_back_from_any_row_on(tmp_path_factory, texts, delimite
         ("in.csv", b"sep=;\nid;text\n1;a\n", "--skip-lines"),
         ("in.csv", b'id,text\n1,"a\n2,b\n3,c\n', "line 2: a quoted cell is not closed"),
         ("in.csv", b"id,text\n1,Caf\xe9\n", "--encoding cp1252"),
+        ("in.csv", "id,text\n1,a".encode("utf-16-le"), "--encoding utf-16-le"),
         ("in.csv", b"id,id\n1,2\n", "2 columns are named 'id'"),
         ("in.csv", b"id,text\n", "nothing to answer"),
         ("in.csv", b"", "no header"),
@@ -106,12 +107,20 @@ def test_quotes_can_be_plain_text(tmp_path):
         ({"text": "a"}, ["--state-column", "body"], "questions.json", "its columns are ['text']"),
         ({"text": "a"}, [], None, "pass --questions"),
         ({"state": "a", "questions": NOUL, "image": "a.png"}, [], None, "would not see the field `image`"),
+        ({"state": "a", "questions": NOUL, "Images": ["a.png"]}, [], None, "A request has `images`"),
     ],
 )
 def test_a_mistake_that_every_row_shares_stops_the_run(batch, row, flags, questions, cause):
     Path("in.jsonl").write_text(json.dumps(row))
     status, printed = batch("in.jsonl", "out.csv", *flags, questions=questions)
     assert (status, cause in printed) == (2, True), printed
+
+
+def test_a_misnamed_field_fails_its_row_though_other_rows_spell_it_right(batch):
+    request = {"state": "a", "questions": NOUL}
+    write_lines("in.jsonl", [request | more for more in ({"images": []}, {"image": "a.png"}, {"image": None})])
+    assert batch("in.jsonl", "out.csv", questions=None)[0] == 1
+    assert ["would not see" in row["error"] for row in read_csv("out.csv")] == [False, True, False]
 
 
 def test_yaml_keeps_words_as_they_are_written(tmp_path):
@@ -137,6 +146,8 @@ def test_yaml_keeps_words_as_they_are_written(tmp_path):
         ("- type: noul", "not a mapping"),
         ("q: {type: maybe}", "the question 'q' cannot be asked"),
         ("q: {type: noul", "line 1"),
+        ("q: {type: noul, instructions: !!int So}", "q.yml must map"),
+        ("q: {type: choice, criteria: {a.noul: }}\nq.probabilities.a: {type: noul}", "'q.probabilities.a.noul'"),
     ],
 )
 def test_bad_questions_are_refused(batch, content, cause):

@@ -1,9 +1,8 @@
 """From a row to its request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,15 +10,12 @@ import numpy as np
 
 from onepass.batch.sources.folder import COLUMN, is_video
 from onepass.batch.values import jsonable
-from onepass.data.requests import resolve_media
+from onepass.data.requests import misspelling_of, resolve_media
 from onepass.errors import OnepassError, RequestError
-from onepass.request import parse_request
+from onepass.request import REQUEST_FIELDS
 
 Cells = Mapping[str, Any]
 Request = dict[str, Any]
-
-REQUEST_FIELDS = [name for name in signature(parse_request).parameters if name != "config"]
-MISNAMED_FIELDS = {"image": "images", "video": "videos", "asset": "assets"}
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,7 @@ class Asking:
         """The same, for an input with these columns."""
         if "questions" not in columns:
             raise OnepassError("no row has `questions`. To ask every row the same ones, pass --questions FILE")
-        for wrong, right in MISNAMED_FIELDS.items():
-            if wrong in columns and right not in columns:
-                raise OnepassError(f"the model would not see the field `{wrong}`. A request has `{right}`; rename it")
+        _check_spelling(columns)
         return self
 
     def request(self, cells: Cells) -> Request:
@@ -49,6 +43,7 @@ class Asking:
     def _fields(self, cells: Cells) -> Request:
         for name in ("state", "questions"):
             _cell(cells, name)
+        _check_spelling([name for name, value in cells.items() if value or name in REQUEST_FIELDS])
         return {name: cells[name] for name in REQUEST_FIELDS if name in cells}
 
 
@@ -95,6 +90,13 @@ class FolderAsking(TableAsking):
         name = cells[COLUMN]
         state = name if self.state_column else None
         return {"state": state, "videos" if is_video(name) else "images": [self.folder / name]}
+
+
+def _check_spelling(names: Collection[str]) -> None:
+    """A field like `image` would only be copied, and its row answered without it."""
+    for name in names:
+        if (meant := misspelling_of(name, REQUEST_FIELDS)) and meant not in names:
+            raise RequestError(f"the model would not see the field `{name}`. A request has `{meant}`; rename it")
 
 
 def _find_column(columns: Sequence[str], name: str) -> str:

@@ -1,5 +1,6 @@
 """The columns that a response adds to its row. Each is named by its path in the answer, such as `team.choice`."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ class AnswerColumns:
         self.schema = pa.schema([(prefix + name, kind) for name, kind in [*fields, ("error", pa.string())]])
 
     def check(self, columns: Sequence[str]) -> None:
+        [(name, uses)] = Counter(self.schema.names).most_common(1)
+        if uses > 1:
+            raise OnepassError(f"two questions would both fill the column {name!r}. Rename one")
         if taken := [name for name in self.schema.names if name in columns]:
             raise OnepassError(
                 f"the input already has a column {taken[0]!r}. Give the new columns a prefix, as in --prefix d3."

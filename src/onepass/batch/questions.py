@@ -35,7 +35,7 @@ def read_questions(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()
         return _parse_yaml(content) if path.suffix.lower() in (".yaml", ".yml") else parse_object(content)
-    except (OnepassError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:  # a tag like `!!int` raises a plain ValueError
         raise OnepassError(f"{path} must map each question's id to the question, in JSON or YAML: {error}") from None
 
 

@@ -83,6 +83,8 @@ class Delimited(Source):
             raise OnepassError(f"{self.path} has no header and no rows")
         line, header = sample[0]
         names, place = header[: _filled(header)], f"{self.path}, line {line}"
+        if any("\0" in name for name in names):
+            raise OnepassError(f"{place}: the header has NUL bytes. If the file is UTF-16, pass --encoding utf-16-le")
         if sum(_filled(cells) > len(names) for _, cells in sample) > max(1, (len(sample) - 1) / 2):
             raise OnepassError(
                 f"{place}: the header {names!r:.200} has fewer names than most rows have cells. {TITLE_ADVICE}. "
