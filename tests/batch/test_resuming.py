@@ -14,6 +14,7 @@ from server.running import eventually
 
 from onepass.batch import journal, running
 from onepass.batch.sources.delimited import Delimited
+from onepass.batch.workers import Worker
 from onepass.errors import RequestError
 from onepass.scheduler import Scheduler
 
@@ -123,7 +124,7 @@ def test_a_kill_in_the_last_steps_loses_nothing(batch, monkeypatch, step):
     assert not Path("out.parquet.partial").exists()
 
 
-@pytest.mark.parametrize("other", ["out.csv", "out.csv.partial", "out.csv.partial/rows.txt"])
+@pytest.mark.parametrize("other", ["out.csv", "out.csv.partial", "out.csv.partial/rows.txt", "out.csv.partial/rows"])
 def test_an_unrelated_file_is_left_alone(batch, other):
     write_tickets(1)
     Path(other).parent.mkdir(exist_ok=True)
@@ -139,6 +140,36 @@ def test_a_file_that_is_written_during_the_run_stops_it(batch, monkeypatch, path
     monkeypatch.setattr(Delimited, "rows", lambda *arguments: Path(path).write_text("mine") and rows(*arguments))
     status, printed = batch("tickets.csv", "out.csv")
     assert (status, cause in printed, Path(path).read_text()) == (2, True, "mine")
+
+
+def test_rows_from_an_input_that_was_changed_and_put_back_are_not_published(batch, monkeypatch):
+    write_tickets(2)
+    table, chunks = Path("tickets.csv"), Delimited.chunks
+    original = table.read_bytes()
+    with monkeypatch.context() as patch:
+        edited = original.replace(b"late", b"here")
+        patch.setattr(Delimited, "chunks", lambda *arguments: table.write_bytes(edited) and chunks(*arguments))
+        assert batch(table, "out.csv")[0] == 2
+    table.write_bytes(original)
+    status, printed = batch(table, "out.csv")
+    assert (status, "the input changed" in printed, Path("out.csv").exists()) == (2, True, False)
+
+
+def test_a_worker_that_dies_stops_the_run_which_then_resumes(batch, monkeypatch):
+    ids = write_tickets(12)
+    monkeypatch.setattr(running, "WORKER_CHUNK_ROWS", 4)
+    calls = itertools.count()
+
+    def piece(self, *arguments, piece=Worker.piece):
+        if next(calls) == 1:
+            self.stop()
+        return piece(self, *arguments)
+
+    monkeypatch.setattr(Worker, "piece", piece)
+    status, printed = batch("tickets.csv", "out.csv", "--workers", 1)
+    assert (status, "a worker process died" in printed, saved_rows("out.csv")) == (2, True, 4)
+    assert batch("tickets.csv", "out.csv")[0] == 0
+    assert [row["id"] for row in read_csv("out.csv")] == ids
 
 
 def test_two_runs_cannot_share_an_output(batch, interrupt):

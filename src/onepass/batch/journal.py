@@ -61,6 +61,11 @@ class Journal:
             finally:
                 save()
 
+    def disown(self, name: str) -> None:
+        """This part of the run changed under it. The rows may mix both states, so undoing that must not resume them."""
+        self.progress = replace(self.progress, run=self.progress.run | {name: None})
+        self._save()
+
     def publish(self) -> None:
         if not self.progress.finished:
             finished = self._format.finish(self._folder / ROWS)
@@ -89,7 +94,7 @@ def open_journal(out: Path, run: dict[str, Any], format: Format) -> Iterator[Jou
     folder = out.with_name(f"{out.name}.partial")
     if not out.parent.is_dir():
         raise OnepassError(f"--out cannot write {out}: there is no folder {out.parent}")
-    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) <= OWN_FILES):
+    if folder.exists() and not _is_journal(folder):
         raise OnepassError(f"{folder} is in the way, and is no unfinished run. Move it, or choose another --out")
     folder.mkdir(exist_ok=True)
     try:
@@ -107,6 +112,14 @@ def open_journal(out: Path, run: dict[str, Any], format: Format) -> Iterator[Jou
         finally:
             if journal.published or not journal.progress.rows:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_journal(folder: Path) -> bool:
+    """A run takes the lock before it writes anything else, so a file of rows alone is someone else's."""
+    if not folder.is_dir():
+        return False
+    names = set(os.listdir(folder))
+    return not names or (names <= OWN_FILES and bool(names & {LOCK, PROGRESS}))
 
 
 def _resume(folder: Path, run: dict[str, Any]) -> Progress:

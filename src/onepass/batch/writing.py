@@ -38,6 +38,7 @@ def write_answers(task: Task, out: Path, run: dict[str, Any], start: Start) -> S
             if not journal.progress.finished:
                 journal.append(_with_bar(pieces, resumed, source.count))
             if source.digest() != digest or journal.progress.rows != source.count:
+                journal.disown("input")
                 raise OnepassError(f"{source.path} changed while it was being answered, so {out} was not written")
             journal.publish()
             seconds = time.perf_counter() - began
