@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -92,6 +93,37 @@ def test_parquet_keeps_its_types_and_may_hold_the_images(batch, base_model):
     [written] = read_records(Path("out.jsonl"))
     assert written.items() >= state.items()
     assert_close(written["answers"], base_model(state=state, questions=QUESTIONS, images=[photo])["answers"])
+
+
+def test_pandas_reads_its_own_columns_back_as_they_were(batch):
+    frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], "Int64")}, index=pd.Index(["k", "l"], name="key"))
+    frame.to_parquet("in.parquet")
+    assert batch("in.parquet", "out.parquet")[0] == 0
+    answered = pd.read_parquet("out.parquet")
+    pd.testing.assert_frame_equal(answered[["id"]], frame)
+    assert answered["angry.noul"].notna().all()
+
+
+def test_parquet_numbers_are_written_as_people_read_them(batch):
+    table = pa.table({
+        "single": pa.array([0.1], pa.float32()),
+        "price": pa.array([decimal.Decimal(0)], pa.decimal128(20, 8)),
+        "missing": [float("nan")],
+    })  # fmt: skip
+    pq.write_table(table, "in.parquet")
+    assert batch("in.parquet", "out.csv")[0] == 0
+    assert read_csv("out.csv")[0].items() >= {"single": "0.1", "price": "0.00000000", "missing": ""}.items()
+
+
+def test_a_parquet_cell_that_cannot_be_read_fails_only_its_row(batch):
+    texts, days = pa.array([b"a", b"\xff", b"c"]).view(pa.string()), pa.array([[1], [], [10**8]], pa.list_(pa.date32()))
+    pq.write_table(pa.table({"id": ["1", "2", "3"], "text": texts, "days": days}), "in.parquet")
+    assert batch("in.parquet", "out.parquet")[0] == batch("in.parquet", "out.csv")[0] == 1
+    assert [(row["id"], row["error"].partition(" cannot")[0]) for row in read_csv("out.csv")] == [
+        ("1", ""),
+        ("2", "the cell in 'text'"),
+        ("3", "the cell in 'days'"),
+    ]
 
 
 def test_json_values_survive_in_every_output(batch):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,8 @@ from onepass.errors import OnepassError
 from onepass.request.questions import Question
 
 ROW_GROUP_BYTES = 16 << 20
+# These tell their readers the input's types. Spark's would hide the columns that it does not list.
+KEPT_METADATA = (b"pandas", b"huggingface", b"geo")
 FORMULA_START = re.compile(r"[\t\r\n]|\s*[-=+@\uff0b\uff0d\uff1d\uff20]")  # the full-width signs count in East Asia
 NUMBER = re.compile(r"[-+]?[0-9.,]+([eE][-+]?[0-9]+)?")
 
@@ -65,7 +68,8 @@ class Parquet(Format):
 
     @property
     def _schema(self) -> pa.Schema:
-        return pa.schema([*self._source.schema, *self._added.schema])
+        kept = {key: value for key, value in (self._source.schema.metadata or {}).items() if key in KEPT_METADATA}
+        return pa.schema([*self._source.schema, *self._added.schema], kept)
 
     def write(self, chunk: Chunk, rows: list[Row], outcomes: list[Outcome]) -> bytes:
         schema, sink = self._schema, io.BytesIO()
@@ -104,7 +108,7 @@ def _csv(rows: Iterable[list[Any]]) -> bytes:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet shows text that follows an apostrophe, and does not run it."""
-    if type(value) in (float, int):
+    if type(value) is int or (type(value) is float and not math.isnan(value)):
         return value
     text = as_text(value) or ""
     return f"'{text}" if FORMULA_START.match(text) and not NUMBER.fullmatch(text) else text

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def jsonable(value: Any) -> Any:
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(jsonable, value))
+    if isinstance(value, Decimal):
+        return f"{value:f}"  # `str` writes a zero with eight places as 0E-8
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 

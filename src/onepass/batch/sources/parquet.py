@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 from onepass.batch.sources.source import CHUNK_BYTES, Chunk, Row, Source
 from onepass.errors import OnepassError
 
+UNREADABLE = (ValueError, OverflowError)  # such as text that is not UTF-8, or a date past the year 9999
+
 
 class Parquet(Source):
     def __init__(self, path: Path) -> None:
@@ -46,9 +48,24 @@ class Parquet(Source):
 
 def arrow_rows(batch: pa.RecordBatch | pa.Table) -> list[Row]:
     names = batch.schema.names
-    return [Row(dict(zip(names, cells, strict=True))) for cells in zip(*map(_values, batch.columns), strict=True)]
+    try:
+        return [Row(dict(zip(names, cells, strict=True))) for cells in zip(*map(_values, batch.columns), strict=True)]
+    except UNREADABLE:
+        return [_row_with_faults(batch.slice(index, 1)) for index in range(len(batch))]
+
+
+def _row_with_faults(single: pa.RecordBatch | pa.Table) -> Row:
+    cells, fault = dict.fromkeys(single.schema.names), None
+    for name, column in zip(cells, single.columns, strict=True):
+        try:
+            [cells[name]] = _values(column)
+        except UNREADABLE as error:
+            fault = f"the cell in {name!r} cannot be read: {error}"
+    return Row(cells, fault)
 
 
 def _values(column: pa.Array) -> list[Any]:
-    """Python's times have no nanoseconds, so Arrow words them."""
+    """Arrow words times, since Python's have no nanoseconds, and singles, whose 0.1 would be 0.10000000149011612."""
+    if pa.types.is_float32(column.type):
+        column = column.cast(pa.string()).cast(pa.float64())
     return list((column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist())
