@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import warnings
 from collections.abc import Generator
 from contextlib import ExitStack
 from typing import Any
@@ -43,6 +44,7 @@ class _Replica:
 def answer_on_ray(runner: Runner, skip: int, replicas: Replicas) -> Generator[Piece]:
     """The pieces after the first `skip` rows."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # fewer chunks than replicas
     context = DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = 1  # so that chunks are never merged
