@@ -169,3 +169,22 @@ def test_nor_does_it_without_vnni():
         "torch.testing.assert_close(Int8Linear([quantize(x)])(x), x @ x.T)"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("scheme", [*STORED, "fp8 cores"])
+def test_a_cuda_graph_gives_the_cpus_product(scheme):
+    weight, x = randn(256, 512), randn(37, 512, seed=1).bfloat16()
+    linear = layer(scheme.split()[0], weight)
+    expected = linear(x)
+    if scheme == "fp8 cores":
+        if not fp8.Fp8CoresLinear.takes(weight.cuda(), x.dtype):
+            pytest.skip("this card has no FP8 tensor cores")
+        linear = fp8.Fp8CoresLinear([fp8.quantize(weight)])
+    padded = torch.full((64, 512), torch.nan, dtype=x.dtype, device="cuda")
+    linear.cuda()(padded)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = linear(padded)
+    padded[: len(x)] = x
+    graph.replay()
+    assert gap(out[: len(x)].cpu(), expected) < 0.01
