@@ -155,3 +155,21 @@ def test_bad_questions_are_refused(batch, content, cause):
     Path("q.yml").write_text(content)
     status, printed = batch("in.csv", "out.csv", questions="q.yml")
     assert (status, cause in printed) == (2, True), printed
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl", "out.parquet"])
+@pytest.mark.parametrize(
+    ("questions", "flags", "cause"),
+    [
+        ([{"type": "noul"}], [], "id to the question, in JSON or YAML: not a JSON object but a list"),
+        ({"q\ud800": {"type": "noul"}}, [], r"the question id 'q\ud800' holds an unpaired surrogate"),
+        ({"q": {"type": "choice", "criteria": {"\ud800": None, "b": None}}}, [], "unpaired surrogate"),
+        (QUESTIONS, ["--prefix", "\udcff"], "--prefix holds an unpaired surrogate"),
+    ],
+)
+def test_questions_that_cannot_name_columns_are_refused(batch, questions, flags, cause, out):
+    Path("in.csv").write_text("text\na\n")
+    Path("q.json").write_text(json.dumps(questions))
+    status, printed = batch("in.csv", out, *flags, questions="q.json")
+    assert (status, cause in printed) == (2, True), printed
+    assert not Path(out).exists()

@@ -10,6 +10,7 @@ from onepass.batch.sources.source import to_array
 from onepass.errors import OnepassError, RequestError
 from onepass.prompt.wording import EDGES
 from onepass.request.questions import Decision, Question
+from onepass.request.text import show
 
 Outcome = dict[str, Any] | RequestError  # a response, or why the row has none
 Keys = tuple[str, ...]  # a path into a response
@@ -27,6 +28,7 @@ def error_of(outcome: Outcome) -> str | None:
 class AnswerColumns:
     def __init__(self, questions: Mapping[str, Question] | None, prefix: str = "") -> None:
         """Without questions that all rows share, the answers stay whole, in one column."""
+        show(prefix, "--prefix")  # Arrow takes only valid Unicode
         self._paths: list[Keys] = [("answers",), ("usage",)]
         fields = [("answers", pa.string()), ("usage", pa.string())]
         if questions:

@@ -12,6 +12,7 @@ from onepass.data.requests import parse_object, unique
 from onepass.errors import OnepassError, QuestionError
 from onepass.request import parse_request
 from onepass.request.questions import BOX_TYPES, Question
+from onepass.request.text import show
 
 NUMBER_FIELDS = ("at", "rate")
 FIELDS = {"type", "instructions", "criteria", *NUMBER_FIELDS}
@@ -43,6 +44,7 @@ def check_questions(questions: Mapping[str, Any], config: Config) -> dict[str, Q
     """A bad one would fail on every row, so it stops the run."""
     checked = {}
     for name, question in parse_request(config, state="", questions=questions).questions.items():
+        show(name, f"the question id {name!r:.80}")  # it names columns, so it must be valid Unicode
         if isinstance(question, QuestionError):
             raise OnepassError(f"the question {name!r:.80} cannot be asked: {question}")
         if unknown := questions[name].keys() - FIELDS:  # a misspelt `instructions` would silently get the default

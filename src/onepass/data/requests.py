@@ -11,6 +11,7 @@ from onepass.errors import OnepassError
 
 LONGEST_FIELD = 64
 URL_SCHEMES = ("http://", "https://", "data:")
+JSON_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def parse_object(text: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise OnepassError(f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise OnepassError("not a JSON object with `state` and `questions`")
+        raise OnepassError(f"not a JSON object but {JSON_KINDS.get(type(fields), 'a number')}")
     return fields
 
 
