@@ -21,54 +21,12 @@ import PIL.Image
 import torch
 from av.codec.hwaccel import HWAccel
 
+from onepass.bench.footage import make_clip, make_photo
 from onepass.media import MediaLimits, Visual, decode, open_image, open_video
 from onepass.media.pixels import resize
 from onepass.media.sweep import Sweep
 
 LIMITS = MediaLimits()
-FPS = 30
-
-
-def make_scene(seed: int, height: int, width: int) -> np.ndarray:
-    """RGB with detail at every scale and less of it at the fine ones, as in a photograph."""
-    random = np.random.default_rng(seed)
-    scene = np.full((height, width, 3), 128, np.float32)
-    for cell, contrast, channels in ((256, 36, 3), (64, 20, 3), (16, 12, 1), (4, 7, 1), (1, 3, 1)):
-        for_cells = random.standard_normal((channels, height // cell + 1, width // cell + 1), np.float32) * contrast
-        layers = [PIL.Image.fromarray(layer).resize((width, height), PIL.Image.BICUBIC) for layer in for_cells]
-        scene += np.stack(layers, axis=-1)
-    return scene.clip(0, 255).astype(np.uint8)
-
-
-def make_photo(seed: int) -> bytes:
-    """A 1460 x 1095 JPEG: 1.6 MP, with sides that need resizing."""
-    file = io.BytesIO()
-    PIL.Image.fromarray(make_scene(seed, 1095, 1460)).save(file, "JPEG", quality=90)
-    return file.getvalue()
-
-
-def make_clip(seed: int, seconds: float = 10, keyframe_interval: int = 60) -> bytes:
-    """1080p30 H.264 High profile at 8 Mbit/s, with B-frames: a pan over a scene, and a patch moving against it."""
-    scene = av.VideoFrame.from_ndarray(make_scene(seed, 1280, 2560)).reformat(format="yuv420p")
-    planes = [np.frombuffer(plane, np.uint8).reshape(plane.height, -1) for plane in scene.planes]
-    file = io.BytesIO()
-    with av.open(file, "w", "mp4") as container:
-        options = {"preset": "superfast", "x264-params": f"keyint={keyframe_interval}:scenecut=0:b-adapt=0:bframes=2"}
-        stream = container.add_stream("libx264", FPS, options, width=1920, height=1080, bit_rate=8_000_000)
-        stream.thread_type = "AUTO"
-        for number in range(round(seconds * FPS)):
-            top, left = round(100 + 99 * np.sin(number / 40)), round(320 - 319 * np.cos(number / 70))
-            views = []
-            for plane, step in zip(planes, (1, 2, 2), strict=True):
-                view = plane[top // step :, left // step :][: 1080 // step, : 1920 // step].copy()
-                view[300 // step :, 2 * left // step :][: 480 // step, : 480 // step] = plane[
-                    : 480 // step, : 480 // step
-                ]
-                views.append(view.ravel())
-            frame = av.VideoFrame.from_numpy_buffer(np.concatenate(views).reshape(-1, 1920), "yuv420p")
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return file.getvalue()
 
 
 def pixels_of(visual: Visual) -> torch.Tensor:

@@ -1,35 +1,30 @@
-"""Timing, and requests of a known size that no cache has seen."""
+"""What the benchmarks share, on top of the timing and the requests of `onepass bench`."""
 
 import gc
-import random
 import statistics
-import time
 from collections.abc import Callable, Iterable
-from importlib.metadata import PackageNotFoundError, version
-from itertools import repeat
-from typing import Any, TypeVar
+from itertools import islice, repeat
+from typing import Any
 
 import torch
 
 from onepass import Model
+from onepass.bench.machine import device_name, versions
+from onepass.bench.texts import new_requests, short_questions, words
+from onepass.bench.timing import Input, time_calls
 
-Input = TypeVar("Input")
-WORDS = (  # noqa: SIM905 (each is one token after a space)
-    "account order card payment refund delivery customer message today yesterday late wrong broken missing please "
-    "check the my was not and but after before charged twice screen password email address parcel price manager"
-).split()
+__all__ = ["graphed_ms", "machine", "median_ms", "release_memory", "short_questions", "text_requests", "words"]
 
 
 def median_ms(call: Callable[[Input], object], inputs: Iterable[Input], warm_up: int = 2) -> float:
     """The median wall time of `call` over the inputs after the first few, each waited for."""
-    times = []
-    for value in inputs:
-        start = time.perf_counter()
+
+    def finish(value: Input) -> None:
         call(value)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[warm_up:]) * 1000
+
+    return statistics.median(time_calls(finish, inputs)[warm_up:]) * 1000
 
 
 def graphed_ms(call: Callable[[], object], repeats: int) -> float:
@@ -40,19 +35,9 @@ def graphed_ms(call: Callable[[], object], repeats: int) -> float:
     return median_ms(torch.cuda.CUDAGraph.replay, repeat(graph, repeats))
 
 
-def words(count: int) -> str:
-    return "".join(" " + word for word in random.choices(WORDS, k=count))
-
-
-def short_questions(count: int) -> dict[str, Any]:
-    criteria = {"billing": None, "shipping": None, "other": None}
-    return {f"q{i}": {"type": "choice", "instructions": f"Is{words(5)}?", "criteria": criteria} for i in range(count)}
-
-
 def text_requests(model: Model, questions: int, tokens: int, count: int) -> list[dict[str, Any]]:
     """Different requests, in which each question's whole prompt has exactly `tokens` tokens."""
-    least = model.plan({"state": "Note:", "questions": short_questions(1)}).input_tokens
-    return [{"state": f"Note:{words(tokens - least)}", "questions": short_questions(questions)} for _ in range(count)]
+    return list(islice(new_requests(model, questions, tokens), count))
 
 
 def release_memory() -> None:
@@ -61,10 +46,6 @@ def release_memory() -> None:
 
 
 def machine(device: torch.device) -> str:
-    found = [torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)]
-    for package in ("torch", "triton", "transformers", "flash-linear-attention", "causal-conv1d"):
-        try:
-            found.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            found.append(f"no {package}")
-    return ", ".join(found)
+    found = versions("torch", "triton", "transformers", "flash-linear-attention", "causal-conv1d")
+    packages = [f"{package} {version}" if version else f"no {package}" for package, version in found.items()]
+    return ", ".join([device_name(device), *packages])

@@ -18,8 +18,8 @@ from torch import nn
 from transformers import Qwen2VLImageProcessor, Qwen3VLVideoProcessor
 
 from benchmarks import measure, shapes, stock
-from benchmarks.decoding import make_clip, make_photo
 from onepass import Model
+from onepass.bench.footage import make_clip, make_photo
 from onepass.media import Visual
 
 PIXELS = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}

@@ -7,7 +7,7 @@ from importlib import import_module
 from onepass.checkpoint import sample
 from onepass.errors import EngineError, OnepassError
 
-COMMANDS = ("demo", "ask", "serve", "batch", "eval", "calibrate", "finetune", "quantize", "verify")
+COMMANDS = ("demo", "ask", "serve", "batch", "eval", "calibrate", "finetune", "quantize", "verify", "bench")
 
 
 def main(argv: list[str] | None = None) -> int:

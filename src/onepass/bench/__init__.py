@@ -1,0 +1,1 @@
+"""Measuring speed and memory, for `onepass bench` and the repository's benchmarks."""
