@@ -72,7 +72,7 @@ def save_clip(clip: Frames, path: Path, codec: str) -> None:
         stream = container.add_stream(codec, round(clip.fps))
         assert isinstance(stream, av.VideoStream)
         frames = np.asarray(clip.frames)
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())

@@ -62,7 +62,7 @@ def draw_tracks(video: VideoInput, answers: Mapping[str, dict], out: Path) -> No
     with closing(frames), _whole_or_nothing(out) as draft, av.open(draft, "w") as container:
         stream = container.add_stream(codec, Fraction(clip.fps).limit_denominator(1001), options, time_base=_TICK)
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         stream.codec_context.colorspace = 6  # BT.601, which FFmpeg converts with; players guess otherwise for HD
         tick = -1
         for number, resized in frames:

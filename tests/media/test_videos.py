@@ -337,3 +337,13 @@ def test_a_damaged_clip_decodes_or_is_a_request_error(content, where, damage):
     except RequestError as error:
         outcome = error.reason
     assert outcome == "uint8" or outcome.startswith("video_")
+
+
+@pytest.mark.parametrize(("format", "codec"), [("avi", "mpeg4"), ("mp4", "libx264"), ("mov", "libx264")])
+def test_tags_that_are_not_utf8_do_not_matter(format, codec):
+    def tag(stream):
+        stream.metadata["title"] = stream.metadata["handler_name"] = stream.container.metadata["title"] = "Cafe noir"
+
+    content = clip(moving(4), format, codec, prepare=tag)
+    assert content.count(b"Cafe noir") > 1
+    assert np.array_equal(video_pixels(content.replace(b"Cafe noir", b"Caf\xe9 noir")), video_pixels(content))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import cast
 
 import av
 from av.container import InputContainer
@@ -18,8 +18,6 @@ _CONFINED = {
     "format_whitelist": "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,gif",  # no playlists, scripts or image sequences
     "protocol_whitelist": "none",  # and whatever a file refers to cannot be opened
 }
-# Before version 19, which has no such argument, PyAV raises on a tag that is not UTF-8.
-_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _FORMATS = "MP4, QuickTime, WebM, Matroska, MPEG-TS, MPEG-PS, AVI, FLV, WMV, Ogg, GIF"
 _READ_BYTES = 256 << 10  # each read calls back into Python, and so waits for the GIL
 _MATROSKA = b"\x1a\x45\xdf\xa3"
@@ -37,12 +35,7 @@ def open_stream(source: Source, gate: Gate) -> Iterator[VideoStream]:
         try:
             # Without skip_frame, FFmpeg decodes frames only to describe the streams.
             container = av.open(
-                file,
-                "r",
-                options={"skip_frame": "all"},
-                container_options=_CONFINED,
-                buffer_size=_READ_BYTES,
-                **_LENIENT_TAGS,
+                file, "r", options={"skip_frame": "all"}, container_options=_CONFINED, buffer_size=_READ_BYTES
             )
         except av.FFmpegError as error:
             if head[4:8] == b"ftyp" or head.startswith(_MATROSKA):

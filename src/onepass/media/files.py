@@ -38,8 +38,8 @@ class FileClip:
         self.source = source
         self.gate = gate
         with open_stream(source, gate) as stream, threads(2) as pool:
-            if stream.width and stream.height:
-                gate.check_size(Size(stream.height, stream.width))
+            if (header := stream.codec_context).width and header.height:
+                gate.check_size(Size(header.height, header.width))
             gate.check_length(stated_seconds(stream))
             digest, first_frame = pool.submit(source.digest), pool.submit(self._describe_first_frame)
             self.timeline = read_timeline(stream, gate)
