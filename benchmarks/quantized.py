@@ -1,6 +1,7 @@
 """Each scheme beside BF16, on random weights: python -m benchmarks.quantized d3-edge
 
-weights   in the device's memory, the tower and the embeddings included
+weights   all of them, the tower and the embeddings included
+memory    the most that PyTorch holds on a GPU while it answers a prompt of 2,048 tokens, graphs included
 distance  the logits' relative RMS gap from BF16's. Weights are rounded to the nearest, and random ones overstate it
 times     `system_one`, from Python objects to the response, caches off: one request of 1 or 64 questions
 """
@@ -9,7 +10,6 @@ import argparse
 import random
 import tempfile
 import traceback
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +26,19 @@ from onepass.prompt.planner import Planner
 from onepass.prompt.vocabulary import Vocabulary
 from onepass.quantization.config import Quantization
 from onepass.quantization.int4 import Int4Grid
-from onepass.quantization.loading import ROUNDINGS
+from onepass.quantization.linear import Packed
+from onepass.quantization.loading import ROUNDINGS, TABLE
 from onepass.quantization.nvfp4 import Nvfp4Grid
 from onepass.quantization.projections import find_projections, replace_projections
 
 TOKENS = 128
 LARGEST_INPUT = 64.0  # stands in for NVFP4's calibration
+
+
+def round_weight(weight: Tensor, scheme: str) -> Packed:
+    if scheme == "nvfp4":
+        return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
+    return Int4Grid(32).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
 
 
 def quantize(network: Network, scheme: str) -> None:
@@ -40,13 +47,10 @@ def quantize(network: Network, scheme: str) -> None:
 
     def fetch(name: str) -> object:
         weight = dense.pop(f"{name}.weight")
-        if not large.covers(name):
-            return weight
-        if scheme == "nvfp4":
-            return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
-        return Int4Grid(large.group_size).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
+        return round_weight(weight, scheme) if large.covers(name) else weight
 
     replace_projections(network, find_projections(network), scheme, network.dtype, fetch)
+    network.get_submodule(TABLE).cpu()
 
 
 def logits(model: Model) -> Tensor:
@@ -62,16 +66,24 @@ def time_ms(model: Model, rows: int) -> float:
     return measure.median_ms(lambda request: model.system_one(**request), requests)
 
 
+def serving_bytes(model: Model) -> int:
+    measure.release_memory()
+    torch.cuda.reset_peak_memory_stats()
+    model.system_one(**measure.text_requests(model, 1, 2048, 1)[0])
+    return torch.cuda.max_memory_reserved()
+
+
 def run(
     scheme: str, config: Config, planner: Planner, arguments: argparse.Namespace
 ) -> tuple[str, Tensor, list[float]]:
     network = random_network(config, arguments.device, torch.bfloat16)
     if scheme != "bf16":
         quantize(network, scheme)
-    size = weight_bytes(network)
-    network.visual, network.config = None, replace(config, vision=None)  # counted, but not worth recording graphs for
+    measure.release_memory()
     with assemble(scheme, network, planner, tower_cache_bytes=0, prefix_cache_bytes=0) as model:
-        about = f"{'tuned' if model.tuned else 'plain'} path  weights {size / 1e9:.2f} GB"
+        about = f"{'tuned' if model.tuned else 'plain'} path  weights {weight_bytes(network) / 1e9:.2f} GB"
+        if model.device.type == "cuda":
+            about += f"  memory {serving_bytes(model) / 1e9:.2f} GB"
         about += "".join(f"  graph gap {gap:.3f}" for name, gap in model.self_check.items() if name == "graphs")
         return about, logits(model), [time_ms(model, rows) for rows in arguments.rows]
 

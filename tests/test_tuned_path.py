@@ -57,8 +57,8 @@ def test_buckets_reach_the_budget_and_waste_little():
 
 @pytest.mark.parametrize(
     "target",
-    [("cuda", "90", 232448), ("cuda", "89", 101376), ("hip", "gfx942", 65536)],
-    ids=["H100", "RTX 40", "MI300"],
+    [("cuda", "90", 232448), ("cuda", "89", 101376), ("cuda", "120", 101376), ("hip", "gfx942", 65536)],
+    ids=["H100", "RTX 40", "RTX 50", "MI300"],
 )
 def test_the_kernels_compile_and_fit(target):
     script = Path(__file__).parent / "kernels/compile_for.py"
@@ -66,7 +66,7 @@ def test_the_kernels_compile_and_fit(target):
     done = subprocess.run([sys.executable, script, *map(str, target)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) >= 13
+    assert len(kernels) >= 25
     assert max(kernel["shared"] for kernel in kernels) <= target[2]
 
 

@@ -12,9 +12,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from onepass.kernels.fused import FUSED, tiles
+from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles
 from onepass.kernels.fused.swiglu import gated_product
 from onepass.kernels.layout import TABLE_WIDTH, Layout
 from onepass.kernels.plain import DeltaWeights
+from onepass.quantization.fp8 import Fp8Linear, quantize
+from onepass.quantization.int4 import Int4Grid, Int4Linear
+from onepass.quantization.nvfp4 import Nvfp4Grid, Nvfp4Linear
 
 
 class AbsentDriver:
@@ -37,6 +41,8 @@ def main(backend, arch, shared_bytes):
     triton.runtime.driver.set_active(AbsentDriver(target))
     JITFunction.__getitem__ = compile_instead_of_launching
     tiles.is_roomy = lambda device: int(shared_bytes) >= 227 << 10
+    tiles.multiprocessors = lambda device: 132
+    fp8.has_cores = lambda device: backend == "cuda" and int(arch) >= 89
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -44,9 +50,10 @@ def main(backend, arch, shared_bytes):
     layout = Layout([], empty(2, TABLE_WIDTH, dtype=torch.int32), empty(2, dtype=torch.int32), 1, branching=True)
     q, k, angles = empty(640, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
     FUSED.add_norm(empty(64, 5120), empty(64, 5120), empty(5120), None, 1e-6)
-    FUSED.swiglu(empty(64, 8), lambda y: empty(64, 2 * 17408))
+    FUSED.swiglu(empty(64, 8), torch.nn.Linear(8, 2 * 17408, dtype=torch.bfloat16))
     if tiles.is_roomy(None):
-        gated_product(empty(64, 5120), empty(2 * 17408, 5120), 132)
+        gated_product(empty(64, 5120), empty(2 * 17408, 5120), 1.0)
+        gated_product(empty(64, 5120), empty(2 * 17408, 5120), 0.5)
     FUSED.resize(empty(9, 9, 4, dtype=torch.uint8), 32, 32)
     FUSED.rotate(q, angles, angles, empty(256), 1e-6)
     for at_readouts in (False, True):
@@ -55,6 +62,16 @@ def main(backend, arch, shared_bytes):
         FUSED.attend(*empty(64, 3, 16, size).unbind(1), None, layout)
     weights = DeltaWeights(empty(4, 1, 10240).permute(2, 1, 0), empty(48), empty(48), empty(128), 16, 128, 1e-6)
     FUSED.delta_rule(empty(64, 16480), weights, layout, empty(1, 3, 10240), None)
+
+    weight, x = torch.ones(128, 5120), empty(128, 5120)
+    emulated = Nvfp4Linear([Nvfp4Grid.spanning(weight, weight).round(weight)])
+    for linear in (Int4Linear([Int4Grid(32).round(weight)]), Int4Linear([Int4Grid(128).round(weight)]), emulated):
+        FUSED.project(x, linear)
+        nibbles.as_dense(x, linear)
+    if fp8.has_cores(None):
+        FUSED.add_norm(x, x, empty(5120), None, 1e-6, Fp8Linear([quantize(weight)]))
+        fp8.round_rows(empty(64, 2 * 17408), gated=True)
+        fp4_cores.pack_tokens(x, emulated.input_scale)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def weight_of(linear):
         return linear.codes.view(torch.float8_e4m3fn).float() * linear.scales.T
     if hasattr(linear, "words"):
         return linear.unpack(every, torch.float32)
-    return linear.unpack(every).float() / (linear.divisors / linear.input_scale)[:, None]
+    return linear.unpack(every).float() / linear.weight_scale
 
 
 def edit(folder: Path, config=None, tensors=None):

@@ -14,7 +14,7 @@ from quantization.made import ROUNDINGS, gap, randn, weight_of
 from onepass.quantization import fp8, int8, numbers, nvfp4
 from onepass.quantization.int4 import Int4Grid, Int4Linear
 from onepass.quantization.linear import SplitLinear, join
-from onepass.quantization.projections import PLAIN_LINEARS
+from onepass.quantization.projections import LINEARS
 
 E4M3 = torch.float8_e4m3fn
 NEEDS_X86 = pytest.mark.skipif(not int8.is_available(torch.device("cpu")), reason="int8 needs an x86 CPU")
@@ -33,12 +33,12 @@ def vectors(data):
 
 
 def layer(scheme, weight):
-    return PLAIN_LINEARS[scheme]([ROUNDINGS[scheme](weight)])
+    return LINEARS[scheme]([ROUNDINGS[scheme](weight)])
 
 
 @pytest.mark.parametrize("case", ["int4_asymmetric", "int4_symmetric", "fp8", "nvfp4"])
 def test_published_weight_vectors(vectors, case):
-    linear = PLAIN_LINEARS[case.split("_")[0]]([vectors[case]["tensors"] | {"input_global_scale": torch.ones(1)}])
+    linear = LINEARS[case.split("_")[0]]([vectors[case]["tensors"] | {"input_global_scale": torch.ones(1)}])
     assert torch.equal(weight_of(linear).bfloat16(), vectors[case]["dequantized"])
     if case.startswith("int4"):  # which leaves activations alone
         assert torch.equal(linear(torch.eye(64).bfloat16()).T, vectors[case]["dequantized"])
@@ -93,14 +93,13 @@ def test_nvfp4_stores_what_its_grid_chose(rows, blocks, power, seed):
     torch.testing.assert_close(weight_of(nvfp4.Nvfp4Linear([grid.pack(snapped, scales)])), snapped.flatten(1))
 
 
-@pytest.mark.parametrize("kind", [fp8.Fp8Linear, fp8.Fp8CoresLinear])
-def test_fp8_product_follows_the_formula(kind):
+def test_fp8_product_follows_the_formula():
     packed, x = fp8.quantize(randn(32, 64)), (randn(5, 64, seed=1) * torch.logspace(-3, 3, 5)[:, None]).bfloat16()
     x[2] = 0
     a = x.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / 448
     rounded = (x.float() * (1 / a)).clamp(-448, 448).to(E4M3).float()
     expected = rounded @ packed["weight"].float().T * a * packed["weight_scale"].float().T
-    torch.testing.assert_close(kind([packed])(x), expected.bfloat16(), atol=0, rtol=2**-7)
+    torch.testing.assert_close(fp8.Fp8Linear([packed])(x), expected.bfloat16(), atol=0, rtol=2**-7)
 
 
 def test_nvfp4_product_follows_the_formula(vectors):
@@ -142,10 +141,10 @@ def test_the_product_never_reads_a_value_on_the_host(scheme):
 @pytest.mark.parametrize("first_rows", [16, 5])
 def test_joined_parts_answer_as_they_do_apart(scheme, first_rows):
     weights, x = [randn(rows, 64, seed=rows) * rows for rows in (first_rows, 24, 3, 4)], randn(6, 64)
-    joined = join([*map(ROUNDINGS[scheme], weights[:2]), *weights[2:]], PLAIN_LINEARS[scheme])
+    joined = join([*map(ROUNDINGS[scheme], weights[:2]), *weights[2:]], LINEARS[scheme])
     apart = [layer(scheme, weight)(x) for weight in weights[:2]] + [x @ weight.T for weight in weights[2:]]
     torch.testing.assert_close(joined(x), torch.cat(apart, 1), atol=1e-3, rtol=1e-5)
-    assert len(joined) == (3 if (scheme, first_rows) == ("int4", 5) else 2)
+    assert len(joined) == (3 if scheme == "nvfp4" or (scheme, first_rows) == ("int4", 5) else 2)
 
 
 def test_nvfp4_parts_with_different_input_scales_stay_apart():
@@ -169,22 +168,3 @@ def test_nor_does_it_without_vnni():
         "torch.testing.assert_close(Int8Linear([quantize(x)])(x), x @ x.T)"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("scheme", [*STORED, "fp8 cores"])
-def test_a_cuda_graph_gives_the_cpus_product(scheme):
-    weight, x = randn(256, 512), randn(37, 512, seed=1).bfloat16()
-    linear = layer(scheme.split()[0], weight)
-    expected = linear(x)
-    if scheme == "fp8 cores":
-        if not fp8.Fp8CoresLinear.takes(weight.cuda(), x.dtype):
-            pytest.skip("this card has no FP8 tensor cores")
-        linear = fp8.Fp8CoresLinear([fp8.quantize(weight)])
-    padded = torch.full((64, 512), torch.nan, dtype=x.dtype, device="cuda")
-    linear.cuda()(padded)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = linear(padded)
-    padded[: len(x)] = x
-    graph.replay()
-    assert gap(out[: len(x)].cpu(), expected) < 0.01

@@ -121,19 +121,32 @@ class Engine:
         return Launched(packing.branches, logits, self._mark())
 
     def _replay(self, graph: PassGraph, packing: Packing) -> Tensor:
-        graph.numbers.copy_(self._stage(packing, graph.frame), non_blocking=True)
-        torch.index_select(self.network.language_model.embed_tokens.weight, 0, graph.ids, out=graph.embeddings)
+        graph.numbers.copy_(staged := self._stage(packing, graph.frame), non_blocking=True)
+        self._embed(staged, graph.ids, graph.embeddings)
         self._place_media(packing, graph.embeddings)
         return graph.recording.replay()
 
     def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
         frame = Frame(packing.need, self.network.config)
         pause = self._between_layers(meanwhile)
-        batch = frame.view(self._upload(self._stage(packing, frame)), packing.bounds, packing.recalled, kept, pause)
-        embeddings = self.network.language_model.embed_tokens(batch.ids)
+        staged = self._stage(packing, frame)
+        batch = frame.view(self._upload(staged), packing.bounds, packing.recalled, kept, pause)
+        embeddings = staged.new_empty(
+            len(batch.ids), self.network.readout.in_features, dtype=self.dtype, device=self.device
+        )
+        self._embed(staged, batch.ids, embeddings)
         self._place_media(packing, embeddings)
         with self._own_precision():
             return self.network(embeddings, batch, self.kernels, pause)
+
+    def _embed(self, staged: Tensor, ids: Tensor, out: Tensor) -> None:
+        """`staged` begins with the host's copy of `ids`. A quantized model keeps its table there."""
+        table = self.network.language_model.embed_tokens.weight
+        if table.is_cpu:
+            rows = table.new_empty(out.shape, pin_memory=self.on_gpu)
+            out.copy_(torch.index_select(table, 0, staged[: len(ids)], out=rows), non_blocking=self.on_gpu)
+        else:
+            torch.index_select(table, 0, ids, out=out)
 
     def _between_layers(self, meanwhile: Callable[[], None] | None) -> Callable[[], None] | None:
         if meanwhile is None or not self.on_gpu:

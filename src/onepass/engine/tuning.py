@@ -13,18 +13,21 @@ from onepass.engine.graphs import Graphs
 from onepass.engine.runner import Engine
 from onepass.engine.work import Part, Shared
 from onepass.kernels import PLAIN, Kernels
+from onepass.kernels.operand import Rounded
 from onepass.model.packed import PrefixMemory
 from onepass.prompt.tokens import Segment, Span
+from onepass.quantization.nvfp4 import Nvfp4Linear
 
 # Relative RMS gaps. BF16 rounding alone gives a kernel under 0.01; a graph runs the same kernels on more padding.
 KERNEL_TOLERANCE = 0.04
+FP8_ROUNDING = 1 / 16  # the most that a kernel adds by rounding its output for the next layer
 GRAPH_TOLERANCE = 0.1
 GRAPHS = "graphs"
 SHORT, LONG = 37, 1031  # tokens; kernels take other tiles on large passes
 
 
 class TunedPathWarning(RuntimeWarning):
-    """The GPU is running the plain path, which is right but several times slower."""
+    """The GPU is running a fallback, which is right but several times slower."""
 
 
 class Mismatch(Exception):
@@ -40,7 +43,7 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
     try:
         from onepass.kernels.fused import FUSED
 
-        gaps = compare_kernels(engine, FUSED)
+        gaps = _compare_on_fp4_cores(engine, FUSED) or compare_kernels(engine, FUSED)
         engine.kernels = FUSED
         eager, example = _exercise(engine, SHORT)
         with torch.inference_mode(), engine.on_device():
@@ -61,6 +64,29 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
         return {}
 
 
+def _compare_on_fp4_cores(engine: Engine, candidate: Kernels) -> dict[str, float]:
+    """Send NVFP4's products to FP4 tensor cores, if there are any and they pass. Otherwise it stays emulated."""
+    from onepass.kernels.fused.quantized import fp4_cores
+
+    linears = [module for module in engine.network.modules() if isinstance(module, Nvfp4Linear)]
+    if not (linears and fp4_cores.is_present(engine.device)):
+        return {}
+    try:
+        for linear in linears:
+            fp4_cores.adopt(linear)
+        return compare_kernels(engine, candidate)
+    except Exception as error:
+        for linear in linears:
+            linear.core_scales = None
+        warnings.warn(
+            f"onepass is emulating NVFP4 on {engine.device}, which is right but slower, because the FP4 tensor cores "
+            f"failed their check: {type(error).__name__}: {error}",
+            TunedPathWarning,
+            stacklevel=3,
+        )
+        return {}
+
+
 def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
     """The largest gap of each operation from its plain version. This also compiles every variant that serving uses.
 
@@ -68,12 +94,17 @@ def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
     """
     gaps: dict[str, float] = {}
 
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Rounded):
+            return value
+        return value.restored(engine.dtype) if value.exact is None else value.exact
+
     def both(name: str) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            expected, actual = getattr(PLAIN, name)(*arguments), getattr(candidate, name)(*arguments)
+            expected, actual = getattr(PLAIN, name)(*map(plain, arguments)), getattr(candidate, name)(*arguments)
             pairs = [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
-            for gap in (_gap(*pair) for pair in pairs if pair[1].numel()):
-                if not gap <= KERNEL_TOLERANCE:
+            for result, gap in ((result, _gap(plain(result), exact)) for result, exact in pairs if exact.numel()):
+                if not gap <= KERNEL_TOLERANCE + (FP8_ROUNDING if isinstance(result, Rounded) else 0):
                     raise Mismatch(f"the {name} kernel is {gap:.1%} from its plain version")
                 gaps[name] = max(gap, gaps.get(name, 0.0))
             return actual

@@ -1,4 +1,4 @@
-"""The operations between the matrix products: `plain` in PyTorch for any device, `fused` in Triton for GPUs."""
+"""The operations of the network: `plain` in PyTorch for any device, `fused` in Triton for GPUs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from onepass.kernels import plain
+from onepass.kernels.operand import Operand
 from onepass.kernels.resize import resize
 
 
@@ -13,12 +14,13 @@ from onepass.kernels.resize import resize
 class Kernels:
     """One implementation of each operation. `plain` documents them, and is what any other is tested against."""
 
-    add_norm: Callable[..., tuple[Tensor, Tensor]]
-    swiglu: Callable[..., Tensor]
+    project: Callable[..., Tensor]
+    add_norm: Callable[..., tuple[Tensor, Operand]]
+    swiglu: Callable[..., Operand]
     rotate: Callable[..., Tensor]
     attend: Callable[..., Tensor]
     delta_rule: Callable[..., tuple[Tensor, Tensor]]
     resize: Callable[..., Tensor]
 
 
-PLAIN = Kernels(plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule, resize)
+PLAIN = Kernels(plain.project, plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule, resize)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from onepass.checkpoint.config import TextConfig
 from onepass.kernels import Kernels
+from onepass.kernels.operand import Operand
 from onepass.kernels.plain import DeltaWeights
 from onepass.model.layers import MergedLinear, Norm, Rotary
 from onepass.model.packed import Pass
@@ -52,9 +53,9 @@ class Attention(nn.Module):
         self.k_norm = Norm(config.head_dim, config.rms_norm_eps)
         self.o_proj = nn.Linear(width, hidden, bias=False)
 
-    def forward(self, y: Tensor, context: Context) -> Tensor:
+    def forward(self, y: Operand, context: Context) -> Tensor:
         batch, kernels, cos, sin = context
-        projected = self.in_proj(y)
+        projected = kernels.project(y, self.in_proj)
         k, v = projected[:, : 2 * self.key_width].unflatten(1, (2, -1, self.head_size)).unbind(1)
         k = kernels.rotate(k, cos, sin, self.k_norm.weight, self.k_norm.eps)
         for root, memory in batch.kept.items():
@@ -65,12 +66,14 @@ class Attention(nn.Module):
             k, v = torch.cat([k, *keys]), torch.cat([v, *values])
 
         if self.readouts_only:
-            queries, cos, sin = self.q_proj(context.at_readouts(y)), context.at_readouts(cos), context.at_readouts(sin)
+            assert isinstance(y, Tensor)
+            y, cos, sin = map(context.at_readouts, (y, cos, sin))
+            queries = kernels.project(y, self.q_proj)
         else:
             queries = projected[:, 2 * self.key_width :]
         q, gate = queries.unflatten(1, (-1, 2, self.head_size)).unbind(2)  # each head's query, then its gate
         q = kernels.rotate(q, cos, sin, self.q_norm.weight, self.q_norm.eps)
-        return self.o_proj(kernels.attend(q, k, v, gate, batch.layout, self.readouts_only))
+        return kernels.project(kernels.attend(q, k, v, gate, batch.layout, self.readouts_only), self.o_proj)
 
 
 class DeltaNet(nn.Module):
@@ -91,9 +94,9 @@ class DeltaNet(nn.Module):
         self.norm = Norm(config.linear_value_head_dim, config.rms_norm_eps)
         self.out_proj = nn.Linear(width, config.hidden_size, bias=False)
 
-    def forward(self, y: Tensor, context: Context) -> Tensor:
-        batch, conv = context.batch, self.conv1d["weight"]
-        projected = self.in_proj(y)
+    def forward(self, y: Operand, context: Context) -> Tensor:
+        batch, kernels, conv = context.batch, context.kernels, self.conv1d["weight"]
+        projected = kernels.project(y, self.in_proj)
         tails = recalled = None
         if batch.layout.branching:
             channels, _, taps = conv.shape
@@ -103,11 +106,11 @@ class DeltaNet(nn.Module):
         weights = DeltaWeights(
             conv, self.A_log, self.dt_bias, self.norm.weight, self.key_heads, self.key_size, self.norm.eps
         )
-        out, states = context.kernels.delta_rule(projected, weights, batch.layout, tails, recalled)
+        out, states = kernels.delta_rule(projected, weights, batch.layout, tails, recalled)
         if tails is not None:
             for root, memory in batch.kept.items():
                 memory.layers.append((tails[root : root + 1].clone(), states[root : root + 1].clone()))
-        return self.out_proj(context.at_readouts(out) if self.readouts_only else out)
+        return kernels.project(context.at_readouts(out) if self.readouts_only else out, self.out_proj)
 
 
 class MLP(nn.Module):
@@ -117,10 +120,10 @@ class MLP(nn.Module):
         self.gate_up_proj = MergedLinear(config.hidden_size, gate_proj=width, up_proj=width)
         self.down_proj = nn.Linear(width, config.hidden_size, bias=False)
 
-    def forward(self, y: Tensor, kernels: Kernels) -> Tensor:
+    def forward(self, y: Operand, kernels: Kernels) -> Tensor:
         if len(y) > MLP_SLICE:
-            return torch.cat([self(rows, kernels) for rows in y.split(MLP_SLICE)])
-        return self.down_proj(kernels.swiglu(y, self.gate_up_proj))
+            return torch.cat([self(y[row : row + MLP_SLICE], kernels) for row in range(0, len(y), MLP_SLICE)])
+        return kernels.project(kernels.swiglu(y, self.gate_up_proj, self.down_proj), self.down_proj)
 
 
 class Layer(nn.Module):
@@ -140,10 +143,12 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
         """Takes and returns the residual stream and an update to it, which the next norm adds."""
-        x, y = self.input_layernorm(x, update, context.kernels)
-        update = (self.self_attn if self.attends else self.linear_attn)(y, context)
-        x, y = self.post_attention_layernorm(context.at_readouts(x) if self.is_last else x, update, context.kernels)
-        return x, self.mlp(y, context.kernels)
+        mixer, kernels = self.self_attn if self.attends else self.linear_attn, context.kernels
+        x, y = self.input_layernorm(x, update, kernels, None if self.is_last else mixer.in_proj)
+        update = mixer(y, context)
+        x = context.at_readouts(x) if self.is_last else x
+        x, y = self.post_attention_layernorm(x, update, kernels, self.mlp.gate_up_proj)
+        return x, self.mlp(y, kernels)
 
 
 class Backbone(nn.Module):

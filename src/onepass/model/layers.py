@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.kernels import Kernels
+from onepass.kernels.operand import Operand
 
 
 class MergedLinear(nn.Linear):
@@ -26,8 +27,10 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if bias else None
 
-    def forward(self, x: Tensor, update: Tensor | None, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        return kernels.add_norm(x, update, self.weight, self.bias, self.eps)
+    def forward(
+        self, x: Tensor, update: Tensor | None, kernels: Kernels, reader: nn.Module | None = None
+    ) -> tuple[Tensor, Operand]:
+        return kernels.add_norm(x, update, self.weight, self.bias, self.eps, reader)
 
 
 class Rotary(nn.Module):

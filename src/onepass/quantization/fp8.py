@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from onepass.quantization.linear import TILE_SIDE, Packed, QuantizedLinear, exact_product, outline
+from onepass.quantization.linear import Packed, QuantizedLinear, exact_product, outline
 from onepass.quantization.numbers import E4M3_MAX, decode_e4m3, round_e4m3
 
 LEAST_MAGNITUDE = 1e-12
@@ -34,34 +34,8 @@ class Fp8Linear(QuantizedLinear):
 
     def prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scales = _row_scales(x)
-        return self.round(x * scales.reciprocal()), scales
-
-    def round(self, x: Tensor) -> Tensor:
-        return round_e4m3(x)
+        return round_e4m3(x * scales.reciprocal()), scales
 
     def multiply(self, operand: tuple[Tensor, Tensor], rows: slice, dtype: torch.dtype) -> Tensor:
         x, token_scales = operand
         return exact_product(x, decode_e4m3(self.codes[rows], dtype)).mul_(token_scales).mul_(self.scales[:, rows])
-
-
-class Fp8CoresLinear(Fp8Linear):
-    """The same product on FP8 tensor cores."""
-
-    def __init__(self, parts: Sequence[Packed]) -> None:
-        super().__init__(parts)
-        self.tile_rows = self.out_features  # nothing is unpacked
-        self.tile_tokens = 2 * TILE_SIDE  # a whole pass
-
-    @staticmethod
-    def takes(weight: Tensor, dtype: torch.dtype) -> bool:
-        """Row-wise scales need Ada or later, a BF16 result and sides in multiples of 16."""
-        if not weight.is_cuda or torch.version.hip or dtype != torch.bfloat16:
-            return False
-        return torch.cuda.get_device_capability(weight.device) >= (8, 9) and not any(n % 16 for n in weight.shape)
-
-    def round(self, x: Tensor) -> Tensor:
-        return x.clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-
-    def multiply(self, operand: tuple[Tensor, Tensor], rows: slice, dtype: torch.dtype) -> Tensor:
-        x, token_scales = operand
-        return torch._scaled_mm(x, self.codes.view(x.dtype).T, token_scales, self.scales, out_dtype=dtype)

@@ -63,6 +63,7 @@ class Int4Linear(QuantizedLinear):
         super().__init__(words.shape[1] * WORD, len(words))
         self.words = nn.Buffer(words)
         self.scales = nn.Buffer(torch.cat([part["weight_scale"] for part in parts]))
+        self.group_size = self.in_features // self.scales.shape[1]
         zeros = [part["weight_zero_point"] for part in parts if "weight_zero_point" in part]
         self.zeros = nn.Buffer(torch.cat(zeros)) if zeros else None
 

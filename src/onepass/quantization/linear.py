@@ -1,7 +1,7 @@
 """What all quantized linear layers share, and how the parts of a merged projection become one layer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,8 @@ class QuantizedLinear(nn.Module):
     """Weights stay packed. The plain product goes a tile of tokens and weight rows at a time, which bounds scratch.
 
     `forward` never waits for the device, its shapes follow from its input's, and each token is quantized and
-    multiplied alone: it can be captured in a CUDA graph, whose padding rows may hold NaN. A fused version is a
-    subclass that overrides it.
+    multiplied alone: it can be captured in a CUDA graph, whose padding rows may hold NaN. The fused products
+    in `onepass.kernels.fused.quantized` are checked against it.
     """
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -52,8 +52,17 @@ class QuantizedLinear(nn.Module):
 class SplitLinear(nn.ModuleList):
     """A merged projection that takes more than one product."""
 
+    @property
+    def out_features(self) -> int:
+        return sum([cast(int, linear.out_features) for linear in self])
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([linear(x) for linear in self], dim=1)
+
+
+def runs_of(linear: nn.Module) -> list[nn.Module]:
+    """The layers that each take one product."""
+    return list(linear) if isinstance(linear, SplitLinear) else [linear]
 
 
 def join(parts: Sequence[Packed | Tensor], kind: type[Any]) -> nn.Module:

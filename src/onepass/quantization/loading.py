@@ -16,6 +16,7 @@ from onepass.quantization.config import NVFP4_BLOCK, Quantization
 from onepass.quantization.linear import Packed
 from onepass.quantization.projections import find_projections, replace_projections
 
+TABLE = "language_model.embed_tokens"  # only indexed, so it stays on the host: it outweighs a small model's INT4 layers
 ROUNDINGS = {"fp8": fp8.quantize, "int8": int8.quantize}  # the schemes that need no calibration
 
 
@@ -84,8 +85,10 @@ def _fill(
     network: Network, weights: Weights, device: torch.device, scheme: str, fetch: Callable[[str], Packed | Tensor]
 ) -> Network:
     projections = find_projections(network)
-    for path, _ in projections:  # so that no memory is taken for their BF16 weights
+    table = network.get_submodule(TABLE)
+    for path in (TABLE, *(path for path, _ in projections)):  # so that the device's memory is not taken for them
         network.set_submodule(path, nn.Identity())
-    weights.fill(network.to_empty(device=device))
+    network.to_empty(device=device).set_submodule(TABLE, table.to_empty(device="cpu"))
+    weights.fill(network)
     replace_projections(network, projections, scheme, network.dtype, fetch)
     return network

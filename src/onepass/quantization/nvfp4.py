@@ -76,16 +76,17 @@ class Nvfp4Linear(QuantizedLinear):
         self.packed = nn.Buffer(packed)
         self.scales = nn.Buffer(torch.cat([part["weight_scale"].view(torch.int8) for part in parts]))
         self.input_scale = nn.Buffer(parts[0]["input_global_scale"].float())
-        # One per row, so that parts can be joined even if their weights' global scales differ.
-        by_row = [part["weight_global_scale"].float().expand(len(part["weight_packed"])) for part in parts]
-        self.divisors = nn.Buffer(torch.cat(by_row) * self.input_scale)
+        self.weight_scale = nn.Buffer(parts[0]["weight_global_scale"].float())
+        self.divisor = float(self.input_scale * self.weight_scale)
+        self.core_scales: Tensor | None = None  # these two are set where FP4 tensor cores are in use
+        self.core_factors: list[Tensor] = []
         values = torch.tensor([sign * value for sign in (1, -1) for value in E2M1_MAGNITUDES], dtype=torch.bfloat16)
         pairs = values[numbers.unpack_nibbles(torch.arange(256, dtype=torch.uint8)).long()]
         self.pairs = nn.Buffer(pairs.view(torch.int32).to(packed.device))  # by byte: its two values, as one word
 
     @staticmethod
     def can_join(first: Packed, second: Packed) -> bool:
-        return torch.equal(first["input_global_scale"], second["input_global_scale"])
+        return all(torch.equal(first[name], second[name]) for name in GLOBAL_SCALES)
 
     def unpack(self, rows: slice) -> Tensor:
         """These rows of the weight times its global scale, which is exact in BF16."""
@@ -97,4 +98,4 @@ class Nvfp4Linear(QuantizedLinear):
         return round_tokens(x, self.input_scale)
 
     def multiply(self, operand: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
-        return exact_product(operand, self.unpack(rows).to(dtype)).div_(self.divisors[rows])
+        return exact_product(operand, self.unpack(rows).to(dtype)).div_(self.divisor)

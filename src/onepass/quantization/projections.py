@@ -1,6 +1,6 @@
 """Finding the backbone's linear layers, and putting quantized ones in their place."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from onepass.model.layers import MergedLinear
 from onepass.model.network import Network
-from onepass.quantization.fp8 import Fp8CoresLinear, Fp8Linear
+from onepass.quantization.fp8 import Fp8Linear
 from onepass.quantization.int4 import Int4Linear
 from onepass.quantization.int8 import Int8Linear
-from onepass.quantization.linear import Packed, QuantizedLinear, join
+from onepass.quantization.linear import Packed, join
 from onepass.quantization.nvfp4 import Nvfp4Linear
 
 LAYERS = "language_model.layers"
-PLAIN_LINEARS = {"fp8": Fp8Linear, "int4": Int4Linear, "int8": Int8Linear, "nvfp4": Nvfp4Linear}
+LINEARS = {"fp8": Fp8Linear, "int4": Int4Linear, "int8": Int8Linear, "nvfp4": Nvfp4Linear}
 
 
 class Projection(NamedTuple):
@@ -43,11 +43,4 @@ def replace_projections(
     """`fetch` gives a part on its device: packed, or as a bare weight if it stays as it is."""
     for path, names in projections:
         parts = [part.to(dtype) if isinstance(part, Tensor) else part for part in map(fetch, names)]
-        packed = [part for part in parts if isinstance(part, Mapping)]
-        network.set_submodule(path, join(parts, _fastest(scheme, packed, dtype)))
-
-
-def _fastest(scheme: str, parts: list[Packed], dtype: torch.dtype) -> type[QuantizedLinear]:
-    if scheme == "fp8" and all(Fp8CoresLinear.takes(part["weight"], dtype) for part in parts):
-        return Fp8CoresLinear
-    return PLAIN_LINEARS[scheme]
+        network.set_submodule(path, join(parts, LINEARS[scheme]))

@@ -5,6 +5,8 @@ never specialised on, so no length or batch size compiles anything. Rows outside
 """
 
 from onepass.kernels import Kernels
-from onepass.kernels.fused import attention, delta, resize, rowwise, swiglu
+from onepass.kernels.fused import attention, delta, linear, resize, rowwise, swiglu
 
-FUSED = Kernels(rowwise.add_norm, swiglu.swiglu, rowwise.rotate, attention.attend, delta.delta_rule, resize.resize)
+FUSED = Kernels(
+    linear.project, rowwise.add_norm, swiglu.swiglu, rowwise.rotate, attention.attend, delta.delta_rule, resize.resize
+)

@@ -1,30 +1,40 @@
 """The kernels that treat each row alone: one read and one write of every value."""
 
+from typing import cast
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
+
+from onepass.kernels.fused.quantized import fp8
+from onepass.kernels.fused.quantized.numbers import fp8_codes, fp8_scale
+from onepass.kernels.operand import Operand
 
 
 def add_norm(
-    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, reader: nn.Module | None = None
+) -> tuple[Tensor, Operand]:
+    (rows, width), (rounds, keeps) = x.shape, fp8.wanted_forms(reader)
+    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x) if keeps else None
+    rounded = fp8.blank(x, width, normed) if rounds else None
+    codes, scales = (None, None) if rounded is None else (rounded.codes, rounded.scales)
     block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](x, update, weight, bias, total, normed, eps, width, block, num_warps=8 if block > 2048 else 4)
-    return total, normed
+    _add_norm[(rows,)](
+        x, update, weight, bias, total, normed, codes, scales, eps, width, block, num_warps=8 if block > 2048 else 4
+    )
+    return total, cast(Operand, normed if rounded is None else rounded)
 
 
 @triton.jit
 def _add_norm(
     x: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, total: tl.tensor, normed: tl.tensor,
-    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, mask=inside).to(tl.float32)
+    scale = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
     row = tl.load(x + cells, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         row += tl.load(update + cells, mask=inside, other=0.0).to(tl.float32)
@@ -36,7 +46,13 @@ def _add_norm(
         row = row * scale + tl.load(bias + columns, mask=inside).to(tl.float32)
     else:
         row *= 1.0 + scale
-    tl.store(normed + cells, row, mask=inside)
+    row = row.to(x.dtype.element_ty)
+    if normed is not None:
+        tl.store(normed + cells, row, mask=inside)
+    if codes is not None:
+        row_scale = fp8_scale(tl.max(tl.abs(row.to(tl.float32))))
+        tl.store(scales + tl.program_id(0), row_scale)
+        tl.store(codes + cells, fp8_codes(row, row_scale), mask=inside)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Tensor:

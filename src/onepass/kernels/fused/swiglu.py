@@ -1,6 +1,7 @@
 """SwiGLU: as the epilogue of our own product where that beats cuBLAS, else as a pass over cuBLAS's output."""
 
-import torch
+from typing import cast
+
 import triton
 import triton.language as tl
 from torch import Tensor, nn
@@ -8,24 +9,30 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onepass.kernels.fused import tiles
 from onepass.kernels.fused.activations import silu
+from onepass.kernels.fused.linear import as_dense, project
+from onepass.kernels.fused.quantized import fp8
+from onepass.kernels.operand import Operand
 
 MIN_PRODUCT_ROWS = 1024  # with fewer, the large tiles leave much of the card idle
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 128, 64))  # a tile; its columns are taken from both gate and up
 BAND = tl.constexpr(16)  # row tiles that sweep the weights together, so that both operands stay in the L2 cache
 
 
-def swiglu(y: Tensor, gate_up_proj: nn.Module) -> Tensor:
-    # A subclass of Linear with its own forward, such as an adapted one, does more than multiply by its weight.
-    ordinary = isinstance(gate_up_proj, nn.Linear) and type(gate_up_proj).forward is nn.Linear.forward
-    if ordinary and len(y) >= MIN_PRODUCT_ROWS and tiles.is_roomy(y.device):
-        weight = gate_up_proj.get_parameter("weight")
-        if len(weight) % 16 == weight.shape[1] % 8 == 0:  # descriptors take rows that start on 16 bytes
-            return gated_product(y, weight, torch.cuda.get_device_properties(y.device).multi_processor_count)
-    gate_up = gate_up_proj(y)
+def swiglu(y: Operand, gate_up_proj: nn.Module, reader: nn.Module | None = None) -> Operand:
+    if isinstance(y, Tensor) and _suits_epilogue(y, gate_up_proj) and (dense := as_dense(y, gate_up_proj)):
+        return gated_product(*dense)
+    gate_up = project(y, gate_up_proj)
+    if reader is not None and fp8.takes(reader):
+        return fp8.round_rows(gate_up, gated=True)
     width, block = gate_up.shape[1] // 2, 2048
-    out = y.new_empty(len(y), width)
+    out = gate_up.new_empty(len(y), width)
     _swiglu[(len(y) * triton.cdiv(width, block),)](gate_up, out, width, block, num_warps=4)
     return out
+
+
+def _suits_epilogue(y: Tensor, gate_up_proj: nn.Module) -> bool:
+    aligned = cast(int, gate_up_proj.out_features) % 16 == y.shape[1] % 8 == 0  # a descriptor's rows start on 16 bytes
+    return aligned and len(y) >= MIN_PRODUCT_ROWS and tiles.is_roomy(y.device)
 
 
 @triton.jit
@@ -39,15 +46,16 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
     tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
 
 
-def gated_product(y: Tensor, weight: Tensor, programs: int) -> Tensor:
-    """silu(y gate^T) * (y up^T) for weight [gate | up, depth], on programs that each take many tiles."""
-    (rows, depth), width = y.shape, len(weight) // 2
+def gated_product(y: Tensor, weight: Tensor, factor: float) -> Tensor:
+    """silu(y gate^T) * (y up^T) for `factor` times weight [gate | up, depth], on programs that take many tiles."""
+    (rows, depth), width, programs = y.shape, len(weight) // 2, tiles.multiprocessors(y.device)
     out = y.new_empty(rows, width)
     _gated_product[(programs,)](
         TensorDescriptor.from_tensor(y, [ROWS.value, DEPTH.value]),
         TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, COLUMNS.value, DEPTH.value]),
         TensorDescriptor.from_tensor(out, [ROWS.value, COLUMNS.value]),
-        rows, triton.cdiv(width, COLUMNS.value), triton.cdiv(depth, DEPTH.value), programs, num_warps=8, num_stages=3,
+        rows, None if factor == 1 else factor, triton.cdiv(width, COLUMNS.value), triton.cdiv(depth, DEPTH.value),
+        programs, num_warps=8, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -55,7 +63,7 @@ def gated_product(y: Tensor, weight: Tensor, programs: int) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _gated_product(
     y: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, rows: tl.tensor,
-    COLUMN_TILES: tl.constexpr, STEPS: tl.constexpr, PROGRAMS: tl.constexpr,
+    factor: tl.tensor, COLUMN_TILES: tl.constexpr, STEPS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     row_tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, PROGRAMS, flatten=True):
@@ -67,5 +75,7 @@ def _gated_product(
         for step in range(STEPS):
             weights = weight.load([0, column, step * DEPTH]).reshape(2 * COLUMNS, DEPTH)
             total = tl.dot(y.load([row, step * DEPTH]), weights.T, total, input_precision="ieee")
+        if factor is not None:
+            total *= factor
         gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         out.store([row, column], (silu(gate) * up).to(out.dtype))

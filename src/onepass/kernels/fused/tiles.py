@@ -41,6 +41,11 @@ def find_tile(
 
 
 @cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@cache
 def is_roomy(device: torch.device) -> bool:
     """Whether a block may take Hopper's 227 KB of shared memory. Otherwise tiles must fit the 64 KB of AMD's cards."""
     if device.type != "cuda":

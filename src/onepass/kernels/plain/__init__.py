@@ -2,6 +2,6 @@
 
 from onepass.kernels.plain.attention import attend
 from onepass.kernels.plain.delta import L2_EPS, DeltaWeights, delta_rule
-from onepass.kernels.plain.rowwise import add_norm, rotate, swiglu
+from onepass.kernels.plain.rowwise import add_norm, project, rotate, swiglu
 
-__all__ = ["L2_EPS", "DeltaWeights", "add_norm", "attend", "delta_rule", "rotate", "swiglu"]
+__all__ = ["L2_EPS", "DeltaWeights", "add_norm", "attend", "delta_rule", "project", "rotate", "swiglu"]

@@ -9,12 +9,17 @@ def rms_norm(x: Tensor, scale: Tensor | None, eps: float) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], scale, eps)
 
 
+def project(x: Tensor, linear: nn.Module) -> Tensor:
+    return linear(x)
+
+
 def add_norm(
-    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, reader: nn.Module | None = None
 ) -> tuple[Tensor, Tensor]:
     """The residual stream [rows, width] with `update` added, and its norm.
 
     With a bias that is the tower's LayerNorm; without, the backbone's RMS norm, which scales by 1 + weight.
+    `reader`, here and in `swiglu`, is the only layer that will be given the result, so a kernel may round it for it.
     """
     if update is not None:
         x = x + update
@@ -23,7 +28,7 @@ def add_norm(
     return x, rms_norm(x, 1 + weight.float(), eps).to(x.dtype)
 
 
-def swiglu(y: Tensor, gate_up_proj: nn.Module) -> Tensor:
+def swiglu(y: Tensor, gate_up_proj: nn.Module, reader: nn.Module | None = None) -> Tensor:
     gate, up = gate_up_proj(y).chunk(2, dim=-1)
     return F.silu(gate) * up
 
