@@ -1,6 +1,7 @@
 """A loaded model, and the ways to call it."""
 
 import asyncio
+import time
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from onepass.scheduler import Scheduler
 
 INLINE_CHARACTERS = 8192  # a text request up to this size is planned on the event loop: about a millisecond
 PASSES_AHEAD = 3  # how much work `system_one_many` keeps queued
+QUICK_READ_SECONDS = 0.001
 
 Outcome = tuple[Plan, Logits] | RequestError
 
@@ -100,16 +102,21 @@ class Model:
         pending: deque[tuple[Plan | None, Future[Logits], int]] = deque()
         budget = room = PASSES_AHEAD * self.scheduler.pass_tokens
         remaining, end = iter(requests), None
+        # While reading is quick, one request comes in for each that goes out. Bursts of either would set off Python's
+        # garbage collector, whose sweeps of all that PyTorch has imported then take a third of the time.
+        is_quick = owes_read = False
         try:
             while pending or not end:
-                if pending and (end or room <= 0 or pending[0][1].done()):
+                if pending and (end or room <= 0 or (not owes_read and pending[0][1].done())):
                     plan, future, _ = pending[0]
                     fault = future.exception()
                     yield fault if isinstance(fault, RequestError) else (cast(Plan, plan), future.result())
-                    room += pending.popleft()[2]
+                    room, owes_read = room + pending.popleft()[2], is_quick
                     continue
                 try:
+                    start = time.monotonic()
                     pending.append(self._start(next(remaining), budget))
+                    is_quick, owes_read = time.monotonic() - start < QUICK_READ_SECONDS, False
                     room -= pending[-1][2]
                 except Exception as error:
                     end = error
