@@ -16,7 +16,7 @@ LENGTHS = (101, 128, 200, 333, 700, 1500)
 
 
 def compare(model: Model) -> str:
-    network = model.engine.network
+    network = shapes.ordinary_network(model)
     baseline = stock.stock_model(network, shapes.model_config(model.name))
     plans = [model.plan(measure.text_requests(model, 2, tokens, 1)[0]) for tokens in LENGTHS]
     prompts = [(tree.prefix, branch) for plan in plans for tree in plan.trees for branch in tree.branches]

@@ -76,7 +76,7 @@ def main() -> None:
     clips = {interval: [make_clip(0, keyframe_interval=interval)] * 5 for interval in arguments.keyframe_intervals}
     for shape in arguments.shapes:
         with shapes.build(shape, arguments) as model:
-            baseline = stock.stock_model(model.engine.network, shapes.model_config(shape))
+            baseline = stock.stock_model(shapes.ordinary_network(model), shapes.model_config(shape))
             for questions in (1, 4):
                 print(shape, "1.6 MP JPEG,", compare(model, baseline, "images", photos, questions), flush=True)
             for interval, files in clips.items():

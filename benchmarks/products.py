@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import measure
-from benchmarks.quantized import round_weight
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, round_weight
 from onepass.kernels.fused import FUSED
 from onepass.kernels.fused.quantized import nibbles
 from onepass.quantization.linear import join

@@ -8,49 +8,17 @@ times     `system_one`, from Python objects to the response, caches off: one req
 
 import argparse
 import random
-import tempfile
 import traceback
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks import measure, shapes
-from onepass import MediaLimits, Model
-from onepass.checkpoint.config import Config
-from onepass.checkpoint.synthetic import random_network
-from onepass.loading import assemble, weight_bytes
-from onepass.model.network import Network
-from onepass.prompt.planner import Planner
-from onepass.prompt.vocabulary import Vocabulary
-from onepass.quantization.config import Quantization
-from onepass.quantization.int4 import Int4Grid
-from onepass.quantization.linear import Packed
-from onepass.quantization.loading import ROUNDINGS, TABLE
-from onepass.quantization.nvfp4 import Nvfp4Grid
-from onepass.quantization.projections import find_projections, replace_projections
+from onepass import Model
+from onepass.loading import weight_bytes
 
 TOKENS = 128
-LARGEST_INPUT = 64.0  # stands in for NVFP4's calibration
-
-
-def round_weight(weight: Tensor, scheme: str) -> Packed:
-    if scheme == "nvfp4":
-        return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
-    return Int4Grid(32).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
-
-
-def quantize(network: Network, scheme: str) -> None:
-    """All large projections, in place."""
-    dense, large = network.checkpoint_tensors(), Quantization.of_large_projections(scheme)
-
-    def fetch(name: str) -> object:
-        weight = dense.pop(f"{name}.weight")
-        return round_weight(weight, scheme) if large.covers(name) else weight
-
-    replace_projections(network, find_projections(network), scheme, network.dtype, fetch)
-    network.get_submodule(TABLE).cpu()
 
 
 def logits(model: Model) -> Tensor:
@@ -73,15 +41,9 @@ def serving_bytes(model: Model) -> int:
     return torch.cuda.max_memory_reserved()
 
 
-def run(
-    scheme: str, config: Config, planner: Planner, arguments: argparse.Namespace
-) -> tuple[str, Tensor, list[float]]:
-    network = random_network(config, arguments.device, torch.bfloat16)
-    if scheme != "bf16":
-        quantize(network, scheme)
-    measure.release_memory()
-    with assemble(scheme, network, planner, tower_cache_bytes=0, prefix_cache_bytes=0) as model:
-        about = f"{'tuned' if model.tuned else 'plain'} path  weights {weight_bytes(network) / 1e9:.2f} GB"
+def run(shape: str, scheme: str, arguments: argparse.Namespace) -> tuple[str, Tensor, list[float]]:
+    with shapes.finish(shape, *shapes.parts(shape, arguments), None if scheme == "bf16" else scheme) as model:
+        about = f"{'tuned' if model.tuned else 'plain'} path  weights {weight_bytes(model.engine.network) / 1e9:.2f} GB"
         if model.device.type == "cuda":
             about += f"  memory {serving_bytes(model) / 1e9:.2f} GB"
         about += "".join(f"  graph gap {gap:.3f}" for name, gap in model.self_check.items() if name == "graphs")
@@ -89,14 +51,10 @@ def run(
 
 
 def compare(shape: str, arguments: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        shapes.describe(Path(scratch), shape, arguments.tokenizer)
-        config = Config.read(Path(scratch))
-        planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
     usual = ["int8"] if arguments.device.type == "cpu" else ["fp8", "int4", "nvfp4"]
     for scheme in ("bf16", *(arguments.schemes or usual)):
         try:
-            about, answers, times = run(scheme, config, planner, arguments)
+            about, answers, times = run(shape, scheme, arguments)
         except Exception:
             if scheme == "bf16":
                 raise
@@ -115,7 +73,7 @@ def compare(shape: str, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shapes.add_arguments(parser)
-    parser.add_argument("--schemes", nargs="+", choices=["fp8", "int4", "nvfp4", "int8"], help="default: by the device")
+    parser.add_argument("--schemes", nargs="+", choices=shapes.SCHEMES, help="default: by the device")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")
     arguments = parser.parse_args()
     print(measure.machine(arguments.device))

@@ -9,14 +9,23 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from torch import Tensor
 
+from benchmarks.measure import release_memory
 from onepass import MediaLimits, Model
 from onepass.checkpoint import files
 from onepass.checkpoint.config import Config
 from onepass.checkpoint.synthetic import READ_ONCE, TEXT_CONFIG, random_network
 from onepass.loading import assemble, choose_device
+from onepass.model.network import Network
 from onepass.prompt.planner import Planner
 from onepass.prompt.vocabulary import Vocabulary
+from onepass.quantization.config import Quantization
+from onepass.quantization.int4 import Int4Grid
+from onepass.quantization.linear import Packed
+from onepass.quantization.loading import ROUNDINGS, TABLE
+from onepass.quantization.nvfp4 import Nvfp4Grid
+from onepass.quantization.projections import find_projections, replace_projections
 
 # hidden, MLP, layers, attention heads, key heads, DeltaNet value heads, then the tower's depth, width, MLP and heads
 SHAPES = {
@@ -28,6 +37,8 @@ SHAPES = {
     "d3": (5120, 17408, "LLLF" * 16, 24, 4, 48, 27, 1152, 4304, 16),
 }
 SHAPES["d3-turbo"] = SHAPES["d3"]
+SCHEMES = ["fp8", "int4", "nvfp4", "int8"]
+LARGEST_INPUT = 64.0  # stands in for NVFP4's calibration
 TOKENIZER_FILES = [files.TOKENIZER, files.TOKENIZER_CONFIG, files.DECISION_CONFIG]
 
 
@@ -71,13 +82,48 @@ def describe(folder: Path, shape: str, tokenizer: Path | None) -> None:
     (folder / files.CONFIG).write_text(json.dumps(model_config(shape)))
 
 
-def build(shape: str, arguments: argparse.Namespace, caches: bool = False) -> Model:
+def round_weight(weight: Tensor, scheme: str) -> Packed:
+    if scheme == "nvfp4":
+        return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
+    return Int4Grid(32).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
+
+
+def quantize(network: Network, scheme: str) -> None:
+    """All large projections, in place."""
+    dense, large = network.checkpoint_tensors(), Quantization.of_large_projections(scheme)
+
+    def fetch(name: str) -> object:
+        weight = dense.pop(f"{name}.weight")
+        return round_weight(weight, scheme) if large.covers(name) else weight
+
+    replace_projections(network, find_projections(network), scheme, network.dtype, fetch)
+    network.get_submodule(TABLE).cpu()
+
+
+def parts(shape: str, arguments: argparse.Namespace) -> tuple[Network, Planner]:
     with tempfile.TemporaryDirectory() as scratch:
         describe(Path(scratch), shape, arguments.tokenizer)
         config = Config.read(Path(scratch))
         planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
-    network = random_network(config, arguments.device, torch.bfloat16)
+    return random_network(config, arguments.device, torch.bfloat16), planner
+
+
+def finish(shape: str, network: Network, planner: Planner, scheme: str | None = None, caches: bool = False) -> Model:
+    if scheme:
+        quantize(network, scheme)
+        release_memory()
     budget = None if caches else 0
     model = assemble(shape, network, planner, tower_cache_bytes=budget, prefix_cache_bytes=budget)
-    print(model, flush=True)
+    print(model, scheme or "", flush=True)
     return model
+
+
+def build(shape: str, arguments: argparse.Namespace, caches: bool = False) -> Model:
+    return finish(shape, *parts(shape, arguments), caches=caches)
+
+
+def ordinary_network(model: Model) -> Network:
+    """With the model's weights. A CPU repacks those, so they are drawn again from the same seed."""
+    return (
+        model.engine.network if model.device.type != "cpu" else random_network(model.config, model.device, model.dtype)
+    )

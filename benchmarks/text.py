@@ -1,77 +1,92 @@
 """Text requests beside the eager, graphed and floor baselines: python -m benchmarks.text d3-edge d3-nano
 
-ours     `system_one`, from Python objects to the response, caches off: one request of 1 or 64 questions
-many     `system_one_many` over one-question requests, per 64 of them
-eager    transformers' backbone on ready tokens
-graphed  the same as a CUDA graph
-floor    the merged matrix products alone, as a CUDA graph
+ours       `system_one`, from Python objects to the response, caches off: one request with a question for each prompt
+sustained  `system_one_many` over such requests
+apart      `system_one_many` with each prompt in a request of its own
+eager      transformers' backbone in BF16 on ready tokens
+graphed    the same as a CUDA graph
+floor      the merged BF16 matrix products alone, as a CUDA graph on a GPU
 """
 
 import argparse
 import random
-from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from benchmarks import measure, shapes, stock
 from onepass import Model
+from onepass.model.network import Network
 
-TOKENS = 128
+GPU_SIZES, CPU_SIZES = ["1x128", "64x128"], ["1x128", "8x128", "1x768"]
 
 
-def products(model: Model, tokens: int) -> list[tuple[nn.Linear, torch.Tensor]]:
-    linears = [module for module in model.engine.network.language_model.modules() if isinstance(module, nn.Linear)]
+class Size(NamedTuple):
+    prompts: int
+    tokens: int
+
+    def repeats(self, device: torch.device) -> int:
+        small = self.prompts * self.tokens <= 256
+        return (100 if small else 12) if device.type == "cuda" else 17 if small else 7
+
+
+def time_baselines(shape: str, network: Network, size: Size) -> dict[str, float]:
+    baseline, repeats = stock.stock_model(network, shapes.model_config(shape)), size.repeats(network.device)
+    ids = torch.randint(network.config.text.vocab_size, size, device=network.device)
+    linears = [module for module in network.language_model.modules() if isinstance(module, nn.Linear)]
     widths = {linear.in_features for linear in linears}
-    inputs = {width: torch.randn(tokens, width, device=model.device, dtype=model.dtype) for width in widths}
-    return [(linear, inputs[linear.in_features]) for linear in linears]
-
-
-def compare(model: Model, baseline: nn.Module, rows: int) -> str:
-    on_gpu = model.device.type == "cuda"
-    repeats = 3 if not on_gpu else 100 if rows == 1 else 12
-    requests = measure.text_requests(model, rows, TOKENS, repeats)
-    times = {"ours": measure.median_ms(lambda request: model.system_one(**request), requests)}
-    if rows > 1:
-        streams = [measure.text_requests(model, 1, TOKENS, rows * repeats) for _ in range(3)]
-        times["many"] = measure.median_ms(lambda stream: list(model.system_one_many(stream)), streams, 1) / repeats
-
-    [tree] = model.plan(requests[0]).trees
-    ids = torch.stack([stock.prompt_ids(tree.prefix, branch) for branch in tree.branches]).to(model.device)
-    assert ids.shape == (rows, TOKENS)
-    operands = products(model, ids.numel())
+    inputs = {width: torch.randn(ids.numel(), width, device=ids.device, dtype=network.dtype) for width in widths}
 
     def forward(_: object = None) -> None:
         stock.hidden_states(baseline.language_model, ids)
 
     def multiply(_: object = None) -> None:
-        for linear, x in operands:
-            linear(x)
+        for linear in linears:
+            linear(inputs[linear.in_features])
 
-    times["eager"] = measure.median_ms(forward, range(min(repeats, 8)))
-    if on_gpu:
-        times["graphed"], times["floor"] = measure.graphed_ms(forward, repeats), measure.graphed_ms(multiply, repeats)
-    else:
-        times["floor"] = measure.median_ms(multiply, repeat(None, repeats))
-    best = "graphed" if on_gpu else "eager"
-    figures = "  ".join(f"{name} {ms:.2f}" for name, ms in times.items())
-    return f"{model.name} {rows} x {TOKENS}, ms:  {figures}  | {times[best] / times['ours']:.2f}x as fast as {best}"
+    times = {"eager": measure.median_ms(forward, range(min(repeats, 17)))}
+    if network.device.type != "cuda":
+        return times | {"floor": measure.median_ms(multiply, range(repeats))}
+    return times | {"graphed": measure.graphed_ms(forward, repeats), "floor": measure.graphed_ms(multiply, repeats)}
+
+
+def time_ours(model: Model, size: Size) -> dict[str, float]:
+    repeats = size.repeats(model.device)
+    requests = measure.text_requests(model, *size, repeats)
+    times = {"ours": measure.median_ms(lambda request: model.system_one(**request), requests)}
+    if size.prompts > 1 and model.device.type == "cuda":
+        rounds = min(64, max(4, round(1000 / times["ours"])))
+        for name, questions in (("sustained", size.prompts), ("apart", 1)):
+            stream = measure.text_requests(model, questions, size.tokens, rounds * size.prompts // questions)
+            times[name] = measure.median_ms(lambda stream: list(model.system_one_many(stream)), [stream], 0) / rounds
+    return times
+
+
+def compare(shape: str, sizes: list[Size], arguments: argparse.Namespace) -> None:
+    """The baselines go first, since our model then repacks or quantizes the same weights."""
+    network, planner = shapes.parts(shape, arguments)
+    baselines = [time_baselines(shape, network, size) for size in sizes]
+    with shapes.finish(shape, network, planner, arguments.quantize) as model:
+        for size, theirs in zip(sizes, baselines, strict=True):
+            best = "graphed" if "graphed" in theirs else "eager"
+            ours = (f"{name} {ms:.2f} ({theirs[best] / ms:.2f}x {best})" for name, ms in time_ours(model, size).items())
+            figures = *ours, *(f"{name} {ms:.2f}" for name, ms in theirs.items())
+            print(f"{shape} {size.prompts} x {size.tokens}, ms:", *figures, sep="  ", flush=True)
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shapes.add_arguments(parser)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")
+    parser.add_argument("--sizes", nargs="+", metavar="PROMPTSxTOKENS", help="default: by the device")
+    parser.add_argument("--quantize", choices=shapes.SCHEMES, help="ours alone")
     arguments = parser.parse_args()
+    sizes = arguments.sizes or (CPU_SIZES if arguments.device.type == "cpu" else GPU_SIZES)
     random.seed(0)
     print(measure.machine(arguments.device))
     for shape in arguments.shapes:
-        with shapes.build(shape, arguments) as model:
-            baseline = stock.stock_model(model.engine.network, shapes.model_config(shape))
-            for rows in arguments.rows:
-                print(compare(model, baseline, rows), flush=True)
-        del model, baseline
+        compare(shape, [Size(*map(int, size.split("x"))) for size in sizes], arguments)
         measure.release_memory()
 
 

@@ -17,7 +17,7 @@ from support import QUESTIONS, assert_close
 import onepass
 from onepass.engine import tuning
 from onepass.engine.graphs import bucket_sizes
-from onepass.kernels import PLAIN
+from onepass.kernels import PLAIN, onednn
 
 fused = pytest.importorskip("onepass.kernels.fused")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -102,6 +102,7 @@ def test_graphs_are_as_near_fp32_as_plain_bf16_and_compile_nothing(request, fold
     import triton
 
     folder, requests = request.getfixturevalue(folder), varied_requests()
+    monkeypatch.setattr(onednn, "is_available", lambda *_: False)
     exact, rounded = (
         logits_of(onepass.load(folder, "cpu", dtype), requests, False) for dtype in ("float32", "bfloat16")
     )

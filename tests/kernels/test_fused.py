@@ -2,33 +2,12 @@
 
 import pytest
 import torch
+from kernels.forests import DEVICE, DTYPE, FORESTS, RECALLED_TOKENS, delta_inputs, exact, lay_out, random
 
 from onepass.kernels import PLAIN
-from onepass.kernels.layout import Bounds, Layout
-from onepass.kernels.plain import DeltaWeights
 
 FUSED = pytest.importorskip("onepass.kernels.fused").FUSED
-DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if torch.cuda.is_available() else ("cpu", torch.float32, 2e-5)
-RECALLED_TOKENS = 45
-
-# Lengths and parents. Parent "past" is recalled from an earlier pass; a length of 0 is padding.
-FORESTS = {
-    "one token": [(1, None)],
-    "odd roots": [(67, None), (2, None), (128, None), (31, None), (0, None), (0, None)],
-    "children": [(70, None), (5, None), (1, 0), (66, 1), (2, 0), (0, None)],
-    "recalled": [(9, None), (33, "past"), (3, 0)],
-    "recalled only": [(65, "past"), (2, "past")],
-}
-
-
-def random(*shape, spread=1.0):
-    return (torch.randn(shape) * spread).to(DEVICE, DTYPE)
-
-
-def exact(value):
-    if isinstance(value, DeltaWeights):
-        return DeltaWeights(*map(exact, value))
-    return value.float() if isinstance(value, torch.Tensor) else value
+TOLERANCE = 1e-2 if torch.bfloat16 == DTYPE else 2e-5
 
 
 def assert_near(actual, expected):
@@ -43,25 +22,6 @@ def compare(name, *arguments, rows=None):
     assert_near(actual[0][:rows], expected[0][:rows])
     for pair in zip(actual[1:], expected[1:], strict=True):
         assert_near(*pair)
-
-
-def lay_out(forest, causal=False, padding=7):
-    """The layout, its used tokens and its padded tokens. Each segment's first and last token are read."""
-    used = sum(length for length, _ in forest)
-    branching = any(parent is not None for _, parent in forest)
-    roots = sum(parent is None and (length > 0 or not branching) for length, parent in forest)
-    segments, readouts, start = [], [], 0
-    for length, parent in forest:
-        if parent == "past":
-            context = used + padding, used + padding + RECALLED_TOKENS, roots
-        else:
-            context = (0, 0, -1) if parent is None else (*segments[parent][:2], parent)
-        read = sorted({start, start + length - 1}) if length else []
-        segments.append(Bounds(start, start + length, *context, len(readouts), len(readouts) + len(read)))
-        readouts += read
-        start += length
-    table, readouts = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in (segments, readouts))
-    return Layout(segments, table, readouts, roots, branching, causal), used, used + padding
 
 
 @pytest.mark.parametrize("width", [48, 2560])
@@ -124,15 +84,6 @@ def test_attend_as_the_tower_does(size):
 def test_attend_finds_its_tile_among_many_segments():
     layout, used, tokens = lay_out([(1 + i % 3, None) for i in range(131)])
     compare("attend", *random(tokens, 3, 1, 16).unbind(1), None, layout, rows=used)
-
-
-def delta_inputs(tokens, key_heads, heads, size=128):
-    channels = (2 * key_heads + heads) * size
-    a_log = torch.linspace(-6, 2, heads).to(DEVICE, DTYPE)
-    weights = DeltaWeights(
-        random(channels, 1, 4, spread=0.5), a_log, random(heads), random(size), key_heads, size, 1e-6
-    )
-    return random(tokens, channels + heads * size + 2 * heads), weights
 
 
 @pytest.mark.parametrize("forest", FORESTS)

@@ -12,7 +12,7 @@ from torch.testing._internal.common_quantized import to_blocked
 
 import onepass
 from onepass.engine import tuning
-from onepass.kernels import PLAIN, fused
+from onepass.kernels import PLAIN, fused, onednn
 from onepass.kernels.fused import FUSED, swiglu, tiles
 from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles
 from onepass.model import backbone
@@ -32,6 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumP
 def stand_ins(monkeypatch):
     if DEVICE.type == "cpu":
         teach_narrow_floats(monkeypatch)
+        monkeypatch.setattr(onednn, "is_available", lambda *_: False)
         monkeypatch.setattr(fp8, "has_cores", lambda device: True)
     elif not fp8.has_cores(DEVICE):
         pytest.skip("this card has no FP8")

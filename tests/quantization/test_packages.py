@@ -21,6 +21,7 @@ from onepass.checkpoint.writing import write_checkpoint
 from onepass.cli import main
 from onepass.engine import tuning
 from onepass.kernels import PLAIN
+from onepass.kernels.onednn import PrepackedLinear
 from onepass.loading import weight_bytes
 from onepass.quantization import int8
 from onepass.quantization.config import Quantization
@@ -106,7 +107,7 @@ def test_weights_stay_packed_and_merged(quantized, scheme, bits):
         assert isinstance(linear, QuantizedLinear)
         assert 8 * weight_bytes(linear) < (bits + 2) * linear.in_features * linear.out_features
     if scheme == "fp8":
-        assert type(delta.linear_attn.in_proj) is nn.Linear
+        assert isinstance(delta.linear_attn.in_proj, nn.Linear | PrepackedLinear)
     else:
         assert [run.out_features for run in delta.linear_attn.in_proj] == [384, 8]
 

@@ -11,6 +11,7 @@ from onepass.quantization.linear import Packed, QuantizedLinear
 TOP = 127
 ZERO = 128  # activations are unsigned: oneDNN has no fast product of signed ones with prepacked weights
 LEAST_MAGNITUDE = 1e-12
+ROUNDER = 2.0**23  # in FP32, a sum with this is a whole number, which its last bits spell
 
 
 def is_available(device: torch.device) -> bool:
@@ -35,7 +36,10 @@ def _round(weight: Tensor, top: int) -> Packed:
 
 
 def _largest(x: Tensor) -> Tensor:
-    return x.abs().amax(1, keepdim=True).clamp_(min=LEAST_MAGNITUDE)
+    """Magnitudes are in the order of their bits, and integers are compared several times as fast as BF16."""
+    bits = torch.int16 if x.itemsize == 2 else torch.int32
+    largest = (x.view(bits) & torch.iinfo(bits).max).amax(1, keepdim=True)
+    return largest.view(x.dtype).clamp_(min=LEAST_MAGNITUDE)
 
 
 class Int8Linear(QuantizedLinear):
@@ -50,7 +54,7 @@ class Int8Linear(QuantizedLinear):
     def prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
         largest = _largest(x)
         scaled = x.to(torch.float32, copy=True).mul_(TOP / largest.float())
-        return scaled.add_(ZERO + 0.5).to(torch.int32).to(torch.uint8), largest  # the first cast rounds down
+        return scaled.add_(ROUNDER + ZERO).view(torch.int32).to(torch.uint8), largest
 
     def multiply(self, operand: tuple[Tensor, Tensor], rows: slice, dtype: torch.dtype) -> Tensor:
         x, largest = operand

@@ -38,8 +38,9 @@ def training_kernels(config: TextConfig, device: torch.device, dtype: torch.dtyp
 
 
 def flash_scan(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, counts: list[int]
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None, counts: list[int],
+    hands_on: bool = True,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`chunked_scan` by flash-linear-attention, which wants each segment's chunks in a row."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -52,7 +53,7 @@ def flash_scan(
         *(x.index_select(0, order).flatten(0, 1)[None] for x in inputs),
         scale=1.0,
         initial_state=state,
-        output_final_state=True,
+        output_final_state=hands_on,
         state_v_first=True,
         cu_seqlens=upload(edges, q.device),
         cu_seqlens_cpu=torch.from_numpy(edges),
@@ -81,7 +82,7 @@ def check_scan(scan: Scan, config: TextConfig, device: torch.device) -> None:
     probes = random(*v.shape), random(*state.shape)
 
     def run(candidate: Scan) -> list[Tensor]:
-        results = [result.float() for result in candidate(*inputs, counts)]
+        results = [result.float() for result in candidate(*inputs, counts) if result is not None]
         return [*results, *torch.autograd.grad(results, inputs, probes)]
 
     for actual, expected in zip(run(scan), run(chunked_scan), strict=True):

@@ -1,6 +1,6 @@
 """Attention within segments. Short ones of like length run as one padded batch, and long ones alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ SLICE_SCORES = 1 << 23  # queries times keys between two pauses, as the time of 
 # Without cuDNN, which builds a plan for every new length.
 CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+Attention = Callable[..., Tensor]
+
 
 class Group(NamedTuple):
     queries: Tensor  # [segments, most queries]: rows of q
@@ -27,29 +29,34 @@ class Group(NamedTuple):
     mask: Tensor | None  # [segments, 1, 1 or most queries, most keys]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout, at_readouts: bool = False) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, layout: Layout, at_readouts: bool = False,
+    *, attention: Attention | None = None,
+) -> Tensor:  # fmt: skip
     """Each segment attends to its parent and itself. Returns [queries, heads * size], times sigmoid(gate).
 
     q, gate: [queries, heads, size], a query per token, or with `at_readouts` per readout row.
-    k, v: [tokens + recalled tokens, key heads, size].
+    k, v: [tokens + recalled tokens, key heads, size].  `attention` may stand in for `_attention`.
     """
-    room = group_rows(q)
+    room, attention = group_rows(q), attention or _attention
     if (name := ("attend", at_readouts, room)) not in layout.plans:
         layout.plans[name] = list(_plan(layout, at_readouts, room, spare=len(q)))
     out = q.new_zeros(len(q) + 1, *q.shape[1:])
     with sdpa_kernel(CUDA_BACKENDS) if q.is_cuda else nullcontext():
         for job in layout.plans[name]:
             if isinstance(job, Group):
-                mixed = _attention(gather(q, job.queries), gather(k, job.keys), gather(v, job.keys), job.mask)
+                mixed = attention(gather(q, job.queries), gather(k, job.keys), gather(v, job.keys), job.mask)
                 out.index_copy_(0, job.outputs, mixed.flatten(0, 1))
             else:
                 queries = slice(job.readout_start, job.readout_end) if at_readouts else slice(job.start, job.end)
                 rows = layout.readouts[queries] if at_readouts else None
-                out[queries] = _attend_alone(q[queries], k, v, job, rows, layout)
+                out[queries] = _attend_alone(q[queries], k, v, job, rows, layout, attention)
     return (out[:-1] if gate is None else out[:-1] * gate.sigmoid()).flatten(1)
 
 
-def _attend_alone(q: Tensor, k: Tensor, v: Tensor, segment: Bounds, rows: Tensor | None, layout: Layout) -> Tensor:
+def _attend_alone(
+    q: Tensor, k: Tensor, v: Tensor, segment: Bounds, rows: Tensor | None, layout: Layout, attention: Attention
+) -> Tensor:
     """`rows` are the queries' rows in the pass, unless they are all of the segment's."""
     own, context = slice(segment.start, segment.end), slice(segment.context_start, segment.context_end)
     k, v = (x[own] if segment.slot < 0 else torch.cat([x[context], x[own]]) for x in (k, v))
@@ -57,13 +64,13 @@ def _attend_alone(q: Tensor, k: Tensor, v: Tensor, segment: Bounds, rows: Tensor
     if layout.pause and not causal and len(q) * len(k) > SLICE_SCORES:
         slices = []
         for queries in q.split(max(1, SLICE_SCORES // len(k))):
-            slices.append(_attention(queries[None], k[None], v[None], None)[0])
+            slices.append(attention(queries[None], k[None], v[None], None)[0])
             layout.pause()
         return torch.cat(slices)
     if causal and (rows is not None or segment.slot >= 0):
         key_rows = torch.arange(own.stop - len(k), own.stop, device=q.device)
         mask = key_rows <= (key_rows[-len(q) :] if rows is None else rows)[:, None]
-    return _attention(q[None], k[None], v[None], mask, causal and mask is None)[0]
+    return attention(q[None], k[None], v[None], mask, causal and mask is None)[0]
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
