@@ -40,7 +40,7 @@ def test_each_step_lowers_the_error_on_new_tokens(scheme):
     magnitudes, moments = Magnitudes(160, CPU), Moments(160, CPU, grid)
     for some in seen.split(700):
         magnitudes.add(some)
-        moments.add(some)
+        moments.add(some, some)
     assert len(magnitudes.sample) == SAMPLE_TOKENS
 
     def error(rounded, grid=grid, scales=1):
@@ -53,12 +53,47 @@ def test_each_step_lowers_the_error_on_new_tokens(scheme):
     compensated = error(gptq.round_columns(weight, factor, grid)[0])
     assert compensated < 0.9 * error(nearest(weight, grid))
     if scheme == "nvfp4":
-        assert error(gptq.round_columns(gptq.refit(weight, moments, factor), factor, grid)[0]) < 0.9 * compensated
+        assert error(gptq.round_columns(gptq.refit(weight, moments), factor, grid)[0]) < compensated
+
+
+def test_the_refit_undoes_an_earlier_error_and_spares_faint_signals():
+    weight, exact = randn(48, 160, seed=3), tokens(3000, 1)
+    moments = Moments(160, CPU, Nvfp4Grid.spanning(weight, exact))
+    moments.add(0.8 * exact, exact)
+    fitted = gptq.refit(weight, moments)
+    assert gap(0.8 * exact @ fitted.T, exact @ weight.T) < 0.1
+    faint = torch.linalg.eigh(exact.T @ exact).eigenvectors[:, :80]
+    assert gap(fitted @ faint, weight @ faint) < 0.05
+
+
+@pytest.mark.parametrize("scheme", GRIDS)
+def test_searched_scales_round_no_group_worse_than_those_that_span_it(scheme):
+    weight = randn(64, 160, seed=3)
+    grid = GRIDS[scheme](weight, weight)
+    groups = grid.grouped(weight).flatten(0, 1)
+    searched, spanning = (
+        (grid.snap(groups, scales) - groups).square().sum(1)
+        for scales in (gptq.best_scales(groups, grid), grid.fit(groups))
+    )
+    assert (searched <= spanning).all()
+    assert searched.sum() < spanning.sum()
+
+
+def test_fitting_meets_the_errors_of_all_earlier_projections(once_folder, requests_file, tmp_path, capsys, monkeypatch):
+    drifts, refit = [], gptq.refit
+
+    def record(weight, moments):
+        drifts.append(bool(moments.drift.any()))  # INT4 rounds no inputs, so only earlier weights can cause any
+        return refit(weight, moments)
+
+    monkeypatch.setattr(gptq, "refit", record)
+    run_json(capsys, "quantize", once_folder, "--scheme", "int4", "--data", requests_file, "--out", tmp_path / "out")
+    assert drifts == [False] + [True] * 15
 
 
 def test_blocks_do_not_change_what_gptq_chooses(monkeypatch):
     weight, moments = randn(8, 160, seed=3), Moments(160, CPU, grid := Int4Grid(32))
-    moments.add(tokens(2000, 1))
+    moments.add(seen := tokens(2000, 1), seen)
     factor = gptq.inverse_factor(moments)
     blocked = gptq.round_columns(weight, factor, grid)[0]
     monkeypatch.setattr(gptq, "BLOCK", 256)

@@ -55,13 +55,14 @@ def write_package(
     weights = Weights(source, network)
 
     calibration, held_out = _start(source, weights, config, recipe, device, dtype)
+    unquantized = calibration.fork() if recipe.fitted else Stream(calibration.ends)
     reference, tensors = held_out.fork(), dict[str, Tensor]()
     for index in _progress("Quantizing", "layer", range(len(config.text.layer_types))):
         path = f"{LAYERS}.{index}"
         layer = network.get_submodule(path).to_empty(device=device)
         weights.fill(network, f"{path}.")
         reference.advance(layer)
-        tensors |= _quantize_layer(network, path, recipe, calibration, dtype)
+        tensors |= _quantize_layer(network, path, recipe, calibration, unquantized, dtype)
         calibration.advance(layer)  # so that the next layer is fitted to the inputs that it will really get
         held_out.advance(layer)
         layer.to(META)
@@ -92,11 +93,12 @@ def _start(
 
 
 def _quantize_layer(
-    network: Network, path: str, recipe: Recipe, calibration: Stream, dtype: torch.dtype
+    network: Network, path: str, recipe: Recipe, calibration: Stream, unquantized: Stream, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Makes the layer what loading the package will, and returns its tensors on the host."""
     quantizer = LayerQuantizer(network, path, recipe.quantization)
-    packed = quantizer.fit(calibration) if recipe.fitted else quantizer.round(calibration)
+    packed = quantizer.fit(calibration, unquantized) if recipe.fitted else quantizer.round(calibration)
+    unquantized.advance(network.get_submodule(path))
     tensors = {
         name: tensor.copy_(tensor.bfloat16()).bfloat16()
         for name, tensor in network.checkpoint_tensors().items()

@@ -26,16 +26,18 @@ class Magnitudes:
 
 
 class Moments:
-    """For GPTQ: with X the inputs and Xq their quantized form, `hessian` is Xq^T Xq and `drift` is (X - Xq)^T Xq."""
+    """For GPTQ: `hessian` is Xq^T Xq and `drift` is (X - Xq)^T Xq.
+
+    X holds the inputs in the source model, and Xq what the quantized model multiplies in their place.
+    """
 
     def __init__(self, width: int, device: torch.device, grid: Grid) -> None:
         self._grid, self.tokens = grid, 0
-        self.hessian = torch.zeros(width, width, device=device)
-        self.drift = torch.zeros_like(self.hessian) if grid.rounds_inputs else None
+        self.hessian, self.drift = torch.zeros(2, width, width, device=device)
 
-    def add(self, x: Tensor) -> None:
+    def add(self, x: Tensor, exact: Tensor) -> None:
+        """The same tokens as they arrive in the quantized model, and in the source."""
         self.tokens += len(x)
         rounded = self._grid.snap_inputs(x)
         self.hessian.addmm_(rounded.T, rounded)
-        if self.drift is not None:
-            self.drift.addmm_((x - rounded).T, rounded)
+        self.drift.addmm_((exact - rounded).T, rounded)

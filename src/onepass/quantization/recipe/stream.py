@@ -1,6 +1,7 @@
 """Requests paused between two layers. Their hidden states wait on the host, so the device holds one pass at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,6 +39,10 @@ class Paused:
         return self.hidden.to(device), self.frame.view(self.numbers.to(device), self.bounds)
 
 
+class _Reached(Exception):
+    """Ends a layer's run early."""
+
+
 class Stream:
     """`ends` is the network without its layers: the tower, the embeddings, the final norm and the readout."""
 
@@ -64,10 +69,20 @@ class Stream:
 
     def through(self, layer: nn.Module) -> Iterator[Tensor]:
         """Each pass's residual stream after the layer."""
+        return (self._run(layer, paused) for paused in self.passes)
+
+    def inputs(self, layer: nn.Module, projection: nn.Module) -> Iterator[Tensor]:
+        """Each pass's input to one projection of the layer, in FP32. The rest of the layer is not run."""
+        handed: list[Tensor] = []
+
+        def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
+            handed.append(inputs[0])
+            raise _Reached
+
         for paused in self.passes:
-            x, batch = paused.upload(self.ends.device)
-            x, update = layer(x, None, Context(batch, PLAIN, *self.ends.language_model.rotary(batch.positions)))
-            yield x + update
+            with projection.register_forward_pre_hook(stop), suppress(_Reached):
+                self._run(layer, paused)
+            yield handed.pop().float()
 
     def advance(self, layer: nn.Module) -> None:
         for index, hidden in enumerate(self.through(layer)):
@@ -79,6 +94,11 @@ class Stream:
         for paused in self.passes:
             logits |= Launched(paused.branches, self.ends(*paused.upload(self.ends.device), PLAIN).cpu(), None).wait()
         return logits
+
+    def _run(self, layer: nn.Module, paused: Paused) -> Tensor:
+        x, batch = paused.upload(self.ends.device)
+        x, update = layer(x, None, Context(batch, PLAIN, *self.ends.language_model.rotary(batch.positions)))
+        return x + update
 
     def _plan(self, row: Row, planner: Planner) -> Plan:
         try:
