@@ -64,8 +64,8 @@ def model_config(shape: str) -> dict[str, Any]:
     return {"model_type": "qwen3_5", "text_config": text, "vision_config": vision}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
+def add_arguments(parser: argparse.ArgumentParser, count: str = "+") -> None:
+    parser.add_argument("shapes", nargs=count, choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--tokenizer", type=Path, help="any checkpoint's folder; the default downloads d3-edge's")
     parser.add_argument("--device", type=choose_device, default="auto")
 

@@ -58,11 +58,14 @@ READ_ONCE: dict[str, Any] = {
 def write_random_checkpoint(folder: Path, seed: int = 0, **decision: Any) -> Path:
     """A tiny checkpoint in the published layout. `decision` sets fields of decision_config.json."""
     write_description(folder, _byte_tokenizer(), TEXT_CONFIG, VISION_CONFIG, decision)
-    network = random_network(Config.read(folder), torch.device("cpu"), torch.bfloat16, seed, spread=0.1)
+    write_weights(folder, random_network(Config.read(folder), torch.device("cpu"), torch.bfloat16, seed, spread=0.1))
+    return folder
+
+
+def write_weights(folder: Path, network: Network) -> None:
     tensors = network.checkpoint_tensors()
     save_file({name: part.contiguous().clone() for name, part in tensors.items()}, folder / files.WEIGHTS)
     save_file(network.readout.state_dict(), folder / files.READOUT)
-    return folder
 
 
 def write_description(
