@@ -13,7 +13,6 @@ class Grid(ABC):
     """The values that the weights of projections with one input may take. All tensors given to it are FP32."""
 
     group_size: int
-    rounds_inputs = False
 
     @abstractmethod
     def fit(self, groups: Tensor) -> Scales:

@@ -43,7 +43,6 @@ class Nvfp4Grid(Grid):
     weight_global_scale: Tensor  # FP32 [1]
     input_global_scale: Tensor
     group_size = NVFP4_BLOCK
-    rounds_inputs = True
 
     @classmethod
     def spanning(cls, weight: Tensor, inputs: Tensor) -> "Nvfp4Grid":
