@@ -14,9 +14,8 @@ from onepass.checkpoint.locate import locate
 from onepass.checkpoint.manifest import Manifest
 from onepass.checkpoint.weights import load_network
 from onepass.engine.runner import Engine
-from onepass.engine.tuning import can_tune, tune
+from onepass.engine.tuning import can_tune, tune, tune_for_cpu
 from onepass.errors import OnepassError
-from onepass.kernels import onednn
 from onepass.media import MediaLimits
 from onepass.model.network import Network
 from onepass.prompt.planner import Planner
@@ -98,10 +97,8 @@ def assemble(
         prefix_cache_bytes = max(CACHE_BYTES, weight_bytes(network) // 10)
     engine = Engine(network, CACHE_BYTES if tower_cache_bytes is None else tower_cache_bytes, prefix_cache_bytes)
     pass_tokens = pass_tokens or (CPU_PASS_TOKENS if network.device.type == "cpu" else GPU_PASS_TOKENS)
-    if onednn.is_available(network.device, network.dtype):
-        engine.kernels = onednn.choose_kernels()
-        for part in filter(None, (network.language_model, network.visual)):
-            onednn.prepack(part)
+    if network.device.type == "cpu":
+        tune_for_cpu(engine)
     gaps = tune(engine, pass_tokens) if can_tune(engine) else {}
     model = Model(name, planner, Scheduler(engine, pass_tokens), confidence)
     model.self_check = gaps

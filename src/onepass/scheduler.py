@@ -73,7 +73,8 @@ Running = list[tuple[Batch, Launched]]
 class Scheduler:
     """Each pass serves the oldest job first, so none starves, and fills up with the shortest, so they wait least.
 
-    A worker thread drives the engine. A call that finds it idle drives it itself, and saves two thread wakes.
+    A worker thread drives the engine. A call that finds a GPU idle drives it itself, and saves two thread wakes.
+    On a CPU none does, since OpenMP's threads and oneDNN's compiled kernels would be kept for each caller.
     """
 
     def __init__(self, engine: Engine, pass_tokens: int) -> None:
@@ -106,7 +107,7 @@ class Scheduler:
         return job.future
 
     def run(self, job: Job) -> Logits:
-        alone = job.cost <= self.pass_tokens and self._claim(job)
+        alone = self.engine.on_gpu and job.cost <= self.pass_tokens and self._claim(job)
         try:
             if not alone:
                 return self.submit(job).result()

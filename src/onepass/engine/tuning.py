@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from onepass.engine.graphs import Graphs
+from onepass.engine.openmp import disband_team
 from onepass.engine.runner import Engine
 from onepass.engine.work import Part, Shared
-from onepass.kernels import PLAIN, Kernels
+from onepass.kernels import PLAIN, Kernels, onednn
 from onepass.kernels.operand import Rounded
 from onepass.model.packed import PrefixMemory
 from onepass.prompt.tokens import Segment, Span
@@ -32,6 +33,15 @@ class TunedPathWarning(RuntimeWarning):
 
 class Mismatch(Exception):
     pass
+
+
+def tune_for_cpu(engine: Engine) -> None:
+    """These are PyTorch's own operations, so they are not checked at every load."""
+    if onednn.is_available(engine.device, engine.dtype):
+        engine.kernels = onednn.choose_kernels()
+        for part in filter(None, (engine.network.language_model, engine.network.visual)):
+            onednn.prepack(part)
+    disband_team()  # the one that loaded the weights
 
 
 def can_tune(engine: Engine) -> bool:

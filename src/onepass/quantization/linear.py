@@ -57,7 +57,10 @@ class SplitLinear(nn.ModuleList):
         return sum([cast(int, linear.out_features) for linear in self])
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([linear(x) for linear in self], dim=1)
+        out, start = x.new_empty(len(x), self.out_features), 0
+        for result in (linear(x) for linear in self):  # on a CPU, `torch.cat` would copy on one thread
+            out[:, start : (start := start + result.shape[1])] = result
+        return out
 
 
 def runs_of(linear: nn.Module) -> list[nn.Module]:

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from onepass.kernels.layout import TABLE_WIDTH, Layout
 
-# Values in a group's widest tensor. A CPU gains only while they stay in its cache. A GPU gains from fewer launches,
-# and in training the backward pass keeps every group's tensors anyway.
+# Values in a group's widest tensor. A CPU gains only while they stay in its cores' caches. A GPU gains from fewer
+# launches, and in training the backward pass keeps every group's tensors anyway.
 CPU_VALUES, GPU_VALUES, GPU_TRAINING_VALUES = 1 << 19, 1 << 24, 1 << 26
 
 
 def group_rows(x: Tensor) -> int:
     """How many rows as wide as x's a group may gather."""
-    values = CPU_VALUES if x.is_cpu else GPU_TRAINING_VALUES if x.requires_grad else GPU_VALUES
+    values = GPU_TRAINING_VALUES if x.requires_grad else GPU_VALUES
+    if x.is_cpu:
+        values = min(CPU_VALUES * torch.get_num_threads(), GPU_VALUES)
     return max(1, values // x.shape[1:].numel())
 
 
