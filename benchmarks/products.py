@@ -1,6 +1,7 @@
 """One layer's products in each precision on a GPU, to choose tilings by: python -m benchmarks.products d3
 
 Times are microseconds, inside a CUDA graph. Each product runs on several copies of its weight, which outgrow the cache.
+FP8's times include a rounding pass, which serving fuses into the norm and SwiGLU.
 """
 
 import argparse
@@ -10,11 +11,12 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from triton.errors import TritonError
 
 from benchmarks import measure
 from benchmarks.shapes import SHAPES, round_weight
 from onepass.kernels.fused import FUSED
-from onepass.kernels.fused.quantized import nibbles
+from onepass.kernels.fused.quantized import fp8, nibbles
 from onepass.quantization.linear import join
 from onepass.quantization.projections import LINEARS
 
@@ -49,6 +51,13 @@ def in_registers(tiling: nibbles.Tiling, x: Tensor, linear: nibbles.FourBits) ->
     return nibbles.product(x, linear, x.new_empty(len(x), linear.out_features), tiling)
 
 
+def with_fast_accumulation(x: Tensor, linear: nn.Module) -> Tensor:
+    rounded, weight = fp8.round_rows(x), linear.codes.view(torch.float8_e4m3fn).T
+    return torch._scaled_mm(
+        rounded.codes, weight, rounded.scales, linear.scales, out_dtype=x.dtype, use_fast_accum=True
+    )
+
+
 def microseconds(way: Callable[..., Tensor], copies: list[nn.Module], tokens: int) -> float:
     x = torch.randn(tokens, copies[0].in_features, device="cuda", dtype=torch.bfloat16)
     return measure.graphed_ms(lambda: [way(x, linear) for linear in copies], 7) * 1000 / len(copies)
@@ -61,11 +70,17 @@ def compare(shape: str, scheme: str, lengths: list[int]) -> None:
         linear = join([weight], nn.Linear) if scheme == "bf16" else LINEARS[scheme]([round_weight(weight, scheme)])
         layers[name] = [deepcopy(linear) for _ in range(min(32, 1 + COLD_VALUES // weight.numel()))]
     for tokens in lengths:
-        ways = {"as served": FUSED.project}
+        ways = {"project": FUSED.project}
+        if scheme == "fp8":
+            ways["fast accumulation"] = with_fast_accumulation
         if scheme in ("int4", "nvfp4") and tokens <= 2 * nibbles.FEW_TOKENS:
             ways |= {"scratch": through_scratch} | {str(tuple(each)): partial(in_registers, each) for each in TILINGS}
         for label, way in ways.items():
-            times = {name: microseconds(way, copies, tokens) for name, copies in layers.items()}
+            try:
+                times = {name: microseconds(way, copies, tokens) for name, copies in layers.items()}
+            except TritonError as error:
+                print(f"{shape} {scheme} {label}: {error}")
+                continue
             figures = "  ".join(f"{name} {time:7.1f}" for name, time in (times | {"all": sum(times.values())}).items())
             print(f"{shape} {scheme:5} {tokens:5} tokens  {label:20} {figures}", flush=True)
 

@@ -1,7 +1,8 @@
 """Each scheme beside BF16, on random weights: python -m benchmarks.quantized d3-edge
 
 weights   all of them, the tower and the embeddings included
-memory    the most that PyTorch holds on a GPU while it answers a prompt of 2,048 tokens, graphs included
+memory    the most that PyTorch holds on a GPU while it answers a prompt of 2,048 tokens, graphs included.
+          Earlier schemes leave fragments, so for an exact figure name one scheme, and leave BF16 out with --alone
 distance  the logits' relative RMS gap from BF16's. Weights are rounded to the nearest, and random ones overstate it
 times     `system_one`, from Python objects to the response, caches off: one request of 1 or 64 questions
 """
@@ -52,15 +53,16 @@ def run(shape: str, scheme: str, arguments: argparse.Namespace) -> tuple[str, Te
 
 def compare(shape: str, arguments: argparse.Namespace) -> None:
     usual = ["int8"] if arguments.device.type == "cpu" else ["fp8", "int4", "nvfp4"]
-    for scheme in ("bf16", *(arguments.schemes or usual)):
+    schemes = [*([] if arguments.alone else ["bf16"]), *(arguments.schemes or usual)]
+    for scheme in schemes:
         try:
             about, answers, times = run(shape, scheme, arguments)
         except Exception:
-            if scheme == "bf16":
+            if scheme == schemes[0]:
                 raise
             print(f"{shape} {scheme} failed:\n{traceback.format_exc()}", flush=True)
         else:
-            if scheme == "bf16":
+            if scheme == schemes[0]:
                 reference, reference_times = answers, times
             figures = [f"distance {(answers - reference).norm() / reference.norm():.3f}"]
             for rows, ms, reference_ms in zip(arguments.rows, times, reference_times, strict=True):
@@ -74,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shapes.add_arguments(parser)
     parser.add_argument("--schemes", nargs="+", choices=shapes.SCHEMES, help="default: by the device")
+    parser.add_argument("--alone", action="store_true", help="compare with the first scheme, not with BF16")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")
     arguments = parser.parse_args()
     print(measure.machine(arguments.device))

@@ -38,6 +38,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
             shapes.describe(Path(folder), shape, arguments.tokenizer)
             write_weights(Path(folder), shapes.parts(shape, arguments)[0].cpu())
+            measure.release_memory()
             ask = "-m", "onepass", "ask", folder, "--device", str(arguments.device), "--state", "Hi", "--noul", "Angry?"
             times = {name: seconds(*ask, TRITON_CACHE_DIR=cache) for name in ("empty cache", "warm")}
         times["of which importing PyTorch"] = seconds("-c", "import torch; print()")

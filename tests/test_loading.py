@@ -189,3 +189,22 @@ def test_a_hub_name_downloads_what_is_needed_and_then_works_offline(hub, tmp_pat
     assert "d3-test" in answer
     assert hub.fetched.isdisjoint({"modeling_d3.py", "README.md"})
     assert ask("org/model", offline="1") == answer
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about GNU OpenMP")
+@pytest.mark.parametrize("threads", [1, 2], ids=["in a forked child", "leaving no team"])
+def test_loading_beside_openmp_threads(base_folder, threads):
+    code = f"""
+import os, signal, time, torch, onepass
+torch.set_num_threads(2)
+torch.ones(1 << 22).sum()
+if {threads} == 1 and os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+torch.set_num_threads({threads})
+before = set(os.listdir("/proc/self/task"))
+model = onepass.load({str(base_folder)!r}, "cpu")
+while {threads} > 1 and before <= set(os.listdir("/proc/self/task")):
+    time.sleep(0.01)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

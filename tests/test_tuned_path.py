@@ -68,6 +68,8 @@ def test_the_kernels_compile_and_fit(target):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert len(kernels) >= 25
     assert max(kernel["shared"] for kernel in kernels) <= target[2]
+    if target[1] == "90":  # products that outlive a step would read registers that the next step overwrites
+        assert {count for kernel in kernels if kernel["name"] == "_product" for count in kernel["left_running"]} == {0}
 
 
 def varied_requests():

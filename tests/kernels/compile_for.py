@@ -4,6 +4,7 @@ Prints one line of JSON per kernel. A script of its own, since Triton cannot bot
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -31,7 +32,8 @@ class AbsentDriver:
 def compile_instead_of_launching(kernel, grid):
     def launch(*arguments, **options):
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        print(json.dumps({"name": compiled.name, "shared": compiled.metadata.shared, "hash": compiled.hash}))
+        waits = list(map(int, re.findall(r"wgmma.wait_group\S* (\d+)", compiled.asm.get("ptx", ""))))
+        print(json.dumps({"name": compiled.name, "shared": compiled.metadata.shared, "left_running": waits}))
 
     return launch
 

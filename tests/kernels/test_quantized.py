@@ -70,8 +70,10 @@ def test_weights_unpack_exactly(case):
 @pytest.mark.parametrize("case", CASES)
 def test_project(case, count):
     linear, x = layer(case, 80, 512), tokens(count + 1, 512)
-    x[-1] = torch.nan
-    assert gap(FUSED.project(x, linear)[:-1], linear(x[:-1])) < ROUNDING
+    x[-1, 77] = torch.nan
+    out = FUSED.project(x, linear)
+    assert gap(out[:-1], linear(x[:-1])) < ROUNDING
+    assert out[-1].isnan().all()
 
 
 @pytest.mark.parametrize("case", ["int4", "nvfp4"])
@@ -182,6 +184,8 @@ def test_fp4_cores_are_given_what_they_read(monkeypatch):
     fp4_cores.adopt(linear)
     assert torch.equal(linear.core_scales, to_blocked(linear.scales))
     assert gap(fp4_cores.product(x, linear), linear(x)) < ROUNDING
+    x[2, 77] = torch.nan
+    assert fp4_cores.product(x, linear).isnan().all(1).tolist() == [False, False, True, False, False]
 
 
 @pytest.fixture
@@ -248,3 +252,14 @@ def test_a_cuda_graph_gives_the_cpus_product(kernels, case, count):
     padded[:count] = x
     graph.replay()
     assert gap(out[:count].cpu(), linear.cpu()(x.cpu())) < 0.01
+
+
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no GPU")
+@pytest.mark.parametrize("case", ["int4", "nvfp4"])
+def test_a_large_product_repeats_bit_for_bit(case, monkeypatch):
+    """A race between decoding and multiplying would show only on a full card."""
+    monkeypatch.undo()
+    linear, x = layer(case, 17408, 5120), tokens(128, 5120)
+    first = FUSED.project(x, linear)
+    assert gap(first, linear(x)) < ROUNDING
+    assert all(torch.equal(FUSED.project(x, linear), first) for _ in range(200))

@@ -112,16 +112,21 @@ def test_weights_stay_packed_and_merged(quantized, scheme, bits):
         assert [run.out_features for run in delta.linear_attn.in_proj] == [384, 8]
 
 
-@pytest.mark.parametrize(("drift", "accepted"), [(1.001, True), (-1, False)])
-def test_the_self_check_allows_for_magnified_rounding_but_not_for_faults(quantized, monkeypatch, drift, accepted):
-    """Stand-ins for the fused kernels and for the graphs each change attention's output a little, or a lot."""
+@pytest.mark.parametrize(
+    ("padded", "replayed", "accepted"), [(1.001, 1.001, True), (-1, -1, False), (1.001, 1.01, False)]
+)
+def test_the_self_check_allows_for_magnified_rounding_but_not_for_faults(
+    quantized, monkeypatch, padded, replayed, accepted
+):
+    """Stand-ins for the fused kernels, their padding and the graphs each scale attention's output."""
 
     def scaled(factor):
-        return dataclasses.replace(PLAIN, attend=lambda *inputs: PLAIN.attend(*inputs) * factor)
+        return dataclasses.replace(PLAIN, attend=lambda *inputs: PLAIN.attend(*inputs) * factor())
 
     engine = (model := load(quantized("nvfp4")[0])).engine
-    monkeypatch.setattr(pytest.importorskip("onepass.kernels.fused"), "FUSED", scaled(0.999))
-    monkeypatch.setattr(tuning, "Graphs", lambda *_: setattr(engine, "kernels", scaled(drift)))
+    in_graphs = scaled(lambda: replayed if engine.replays else padded)
+    monkeypatch.setattr(pytest.importorskip("onepass.kernels.fused"), "FUSED", scaled(lambda: 0.999))
+    monkeypatch.setattr(tuning, "Graphs", lambda *_: setattr(engine, "kernels", in_graphs))
     with model, warnings.catch_warnings(action="ignore", category=tuning.TunedPathWarning):
         assert (tuning.tune(engine, 1024).get(tuning.GRAPHS, 0) > tuning.GRAPH_TOLERANCE) == accepted
 

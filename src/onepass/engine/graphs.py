@@ -51,6 +51,7 @@ class PassGraph:
     numbers: Tensor  # its inputs
     ids: Tensor
     embeddings: Tensor
+    forward: Callable[[], Tensor]  # what was recorded
     recording: Recording
 
 
@@ -102,8 +103,8 @@ class Graphs:
         frame = Frame(Capacity(tokens, segments, 0 if recalled else tokens // 64, readouts), config)
         numbers = torch.zeros(frame.size, dtype=torch.int32, device=self._network.device)  # all segments are empty
         batch, embeddings = frame.view(numbers, [], recalled), self._embeddings[:tokens]
-        recording = self._record(lambda: self._network(embeddings, batch, self._kernels))
-        return PassGraph(frame, numbers, batch.ids, embeddings, recording)
+        forward = partial(self._network, embeddings, batch, self._kernels)
+        return PassGraph(frame, numbers, batch.ids, embeddings, forward, self._record(forward))
 
     def _record(self, run: Callable[[], Tensor]) -> Recording:
         if not self._warm:  # cuBLAS sets up a workspace on its first use of a stream

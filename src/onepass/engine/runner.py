@@ -21,6 +21,7 @@ from onepass.prompt.tokens import Segment
 Logits = dict[Segment, np.ndarray]  # by branch: FP32 [readouts, 255]
 
 TOWER_PIXELS = 8 << 20  # encoded together; this bounds the tower's working set
+STAGED_TOKENS = 8192  # embedded on the host at a time, as PyTorch never gives pinned memory back
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class Engine:
         self.on_gpu = self.device.type == "cuda"
         self.kernels: Kernels = PLAIN
         self.graphs: Graphs | None = None
+        self.replays = True  # the self-check turns this off, to run a graph's padded inputs without the graph
         self.tower_cache: Cache[Tensor] = Cache(tower_cache_bytes)
         self.prefix_cache: Cache[PrefixMemory] = Cache(prefix_cache_bytes)
 
@@ -124,7 +126,7 @@ class Engine:
         graph.numbers.copy_(staged := self._stage(packing, graph.frame), non_blocking=True)
         self._embed(staged, graph.ids, graph.embeddings)
         self._place_media(packing, graph.embeddings)
-        return graph.recording.replay()
+        return graph.recording.replay() if self.replays else graph.forward()
 
     def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
         frame = Frame(packing.need, self.network.config)
@@ -143,8 +145,9 @@ class Engine:
         """`staged` begins with the host's copy of `ids`. A quantized model keeps its table there."""
         table = self.network.language_model.embed_tokens.weight
         if table.is_cpu:
-            rows = table.new_empty(out.shape, pin_memory=self.on_gpu)
-            out.copy_(torch.index_select(table, 0, staged[: len(ids)], out=rows), non_blocking=self.on_gpu)
+            for some, part in zip(staged[: len(ids)].split(STAGED_TOKENS), out.split(STAGED_TOKENS), strict=True):
+                rows = table.new_empty(part.shape, pin_memory=self.on_gpu)
+                part.copy_(torch.index_select(table, 0, some, out=rows), non_blocking=self.on_gpu)
         else:
             torch.index_select(table, 0, ids, out=out)
 

@@ -59,18 +59,12 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
         with torch.inference_mode(), engine.on_device():
             engine.graphs = Graphs(engine.network, FUSED, pass_tokens, example)
         gaps[GRAPHS] = _largest_gap(engine, eager)
-        # Quantized activations magnify any change of rounding. The plain path's own gap shows by how much.
-        if not (gaps[GRAPHS] <= GRAPH_TOLERANCE or gaps[GRAPHS] <= 2 * _largest_gap(Engine(engine.network), eager)):
+        if not (gaps[GRAPHS] <= GRAPH_TOLERANCE or _is_magnified_rounding(engine, eager, gaps[GRAPHS])):
             raise Mismatch(f"a CUDA graph's output is {gaps[GRAPHS]:.1%} from that of the same kernels without it")
         return gaps
     except Exception as error:  # no Triton, no C compiler for its launcher, a card that it cannot compile for, ...
         engine.kernels, engine.graphs = PLAIN, None
-        warnings.warn(
-            f"onepass is using its plain path on {engine.device}, which is right but slower, because the tuned path "
-            f"failed its check: {type(error).__name__}: {error}",
-            TunedPathWarning,
-            stacklevel=2,
-        )
+        _warn(f"using its plain path on {engine.device}", "the tuned path", error)
         return {}
 
 
@@ -88,13 +82,13 @@ def _compare_on_fp4_cores(engine: Engine, candidate: Kernels) -> dict[str, float
     except Exception as error:
         for linear in linears:
             linear.core_scales = None
-        warnings.warn(
-            f"onepass is emulating NVFP4 on {engine.device}, which is right but slower, because the FP4 tensor cores "
-            f"failed their check: {type(error).__name__}: {error}",
-            TunedPathWarning,
-            stacklevel=3,
-        )
+        _warn(f"emulating NVFP4 on {engine.device}", "the FP4 tensor cores' path", error)
         return {}
+
+
+def _warn(fallback: str, failed: str, error: Exception) -> None:
+    cause = f"{failed} failed its check: {type(error).__name__}: {error}"
+    warnings.warn(f"onepass is {fallback}, which is right but slower, because {cause}", TunedPathWarning, stacklevel=3)
 
 
 def compare_kernels(engine: Engine, candidate: Kernels) -> dict[str, float]:
@@ -148,6 +142,17 @@ def _exercise(engine: Engine, length: int) -> tuple[list[Tensor], PrefixMemory |
             frames = torch.from_numpy(random.integers(256, size=(4, 96, 224, 3), dtype=np.uint8)).to(engine.device)
             outputs.append(torch.cat(engine.see([engine.kernels.resize(frames[0], 64, 96)[None], frames])).cpu())
     return outputs, parts[0].shared.memory
+
+
+def _is_magnified_rounding(engine: Engine, eager: list[Tensor], gap: float) -> bool:
+    """Quantized activations magnify any change of rounding, such as padding brings. The plain path shows by how much.
+
+    That can allow for nearly any gap, so the graphs must also repeat what their kernels give with the same padding.
+    """
+    engine.replays = False
+    padded = _exercise(engine, SHORT)[0]
+    engine.replays = True
+    return _largest_gap(engine, padded) <= KERNEL_TOLERANCE and gap <= 2 * _largest_gap(Engine(engine.network), eager)
 
 
 def _largest_gap(engine: Engine, expected: list[Tensor]) -> float:

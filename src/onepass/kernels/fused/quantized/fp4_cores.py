@@ -70,6 +70,7 @@ def _pack_tokens(
     even, odd = nibbles.reshape(PROGRAM_BLOCKS, BLOCK // 2, 2).split()
     tl.store(packed + place * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], even | odd << 4, mask=real)
 
+    block_scales += tl.sum(levels * 0, axis=1, keep_dims=True)  # a nibble cannot be NaN, so its scale is
     tile = row // TILE_ROWS * (BLOCKS // TILE_BLOCKS) + blocks // TILE_BLOCKS
     cells = (tile * TILE_ROWS + row % 32 * 4 + row % TILE_ROWS // 32) * TILE_BLOCKS + blocks % TILE_BLOCKS
     tl.store(scales + cells, block_scales.to(tl.float8e4nv), mask=blocks < BLOCKS)

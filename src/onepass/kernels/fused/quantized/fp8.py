@@ -43,8 +43,11 @@ def blank(x: Tensor, width: int, exact: Tensor | None = None) -> Rounded:
 
 
 def product(x: Rounded, linear: Fp8Linear, out: Tensor) -> Tensor:
-    weight = linear.codes.view(x.codes.dtype).T
-    return torch._scaled_mm(x.codes, weight, x.scales, linear.scales, out_dtype=out.dtype, out=out)
+    """Only on Hopper is PyTorch relied on to write rows that lie apart."""
+    operands = x.codes, linear.codes.view(x.codes.dtype).T, x.scales, linear.scales
+    if out.is_contiguous() or (out.is_cuda and torch.cuda.get_device_capability(out.device) == (9, 0)):
+        return torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
+    return out.copy_(torch._scaled_mm(*operands, out_dtype=out.dtype))
 
 
 def round_rows(x: Tensor, gated: bool = False) -> Rounded:

@@ -186,6 +186,8 @@ def _product(
         # Four threads share a row, and the tensor cores take a pair from each in turn.
         weights = weights.reshape(ROWS, 4, DEPTH // 8, 2).permute(0, 2, 1, 3).reshape(ROWS, DEPTH)
         total = tl.dot(weights, tl.load(x + step * DEPTH).T, total)
+        # Using the sum makes Triton wait for it. Otherwise it decodes the next weights into registers still being read.
+        total = tl.join(total, total).split()[0]
     if part >= 0:
         tl.store(partials + (part * ROWS + tl.arange(0, ROWS)[:, None]) * TOKENS + tl.arange(0, TOKENS)[None, :], total)
     else:

@@ -12,7 +12,7 @@ FP32_EXPONENT, LEAST_MAGNITUDE = tl.constexpr(numbers.FP32_EXPONENT), tl.constex
 @triton.jit
 def _round_float(x: tl.tensor, MANTISSA: tl.constexpr, LEAST_NORMAL: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
     """Adding a number whose last place is the step rounds once. On some cards Triton's casts round twice."""
-    x = tl.clamp(x, -LARGEST, LARGEST)
+    x = tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
     power = tl.maximum((x.to(tl.int32, bitcast=True) & FP32_EXPONENT).to(tl.float32, bitcast=True), LEAST_NORMAL)
     large = power * (1.5 * 2 ** (23 - MANTISSA))
     return x + large - large
