@@ -61,7 +61,7 @@ def _pack_tokens(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     blocks = tl.program_id(1) * PROGRAM_BLOCKS + tl.arange(0, PROGRAM_BLOCKS)[:, None]
-    real, place = (row < length) & (blocks < BLOCKS), row * BLOCKS + blocks
+    real, place = blocks < tl.where(row < length, BLOCKS, 0), row * BLOCKS + blocks
     values = tl.load(x + place * BLOCK + tl.arange(0, BLOCK)[None, :], mask=real, other=0.0)
     levels, block_scales = nvfp4_levels(values, tl.load(global_scale))
 
