@@ -3,7 +3,6 @@
 The distance is the RMS gap over all 255 logits of each prompt, from transformers in FP32 on the same weights.
 """
 
-import argparse
 import random
 
 import numpy as np
@@ -31,9 +30,7 @@ def compare(model: Model) -> str:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
-    arguments = parser.parse_args()
+    arguments = shapes.make_parser(__doc__).parse_args()
     random.seed(0)
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in the checkpoints' runtime

@@ -14,14 +14,11 @@ from unittest import mock
 
 from benchmarks.measure import machine, short_questions, words
 from benchmarks.serving_stand_in import load_stand_in
+from benchmarks.shapes import read_planner
 from onepass import Model, cli
 from onepass.batch.workers import Prompts
-from onepass.checkpoint.config import Config
 from onepass.checkpoint.synthetic import write_random_checkpoint
 from onepass.cli import batch
-from onepass.media import MediaLimits
-from onepass.prompt.planner import Planner
-from onepass.prompt.vocabulary import Vocabulary
 from onepass.request import parse_request
 from onepass.scheduler import Job
 
@@ -36,8 +33,7 @@ def state(row: int, length: int) -> str:
 
 
 def words_to_fill(folder: Path) -> int:
-    config = Config.read(folder)
-    planner = Planner(config, Vocabulary(folder, config), MediaLimits(), max_length=None)
+    config, planner = read_planner(folder)
     least = planner.plan(parse_request(config, state=state(0, 0), questions=QUESTIONS)).input_tokens
     return PROMPT_TOKENS - least if least < PROMPT_TOKENS else 0
 

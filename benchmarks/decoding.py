@@ -1,6 +1,6 @@
 """Times the decoding of a photo and of a clip: ours, the naive way, and the alternatives on a GPU.
 
-    python benchmarks/decoding.py [--repeats N]
+    python -m benchmarks.decoding [--repeats N]
 
 Every variant starts from encoded bytes and ends with resized uint8 pixels. Times are medians.
 """

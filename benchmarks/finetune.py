@@ -4,13 +4,10 @@ A step is the forward and backward passes, clipping and AdamW, with rank 16 on e
 Both sides use flash-linear-attention where it can train on this GPU, and their own plain DeltaNet otherwise.
 """
 
-import argparse
 import random
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -18,14 +15,12 @@ import torch
 from torch import nn
 
 from benchmarks import measure, shapes, stock
-from onepass import MediaLimits
 from onepass.checkpoint.config import Config
 from onepass.checkpoint.synthetic import random_network
 from onepass.data import DecisionTarget, Row
 from onepass.engine.packing import Packing
 from onepass.model.network import Network
 from onepass.prompt.planner import Planner
-from onepass.prompt.vocabulary import Vocabulary
 from onepass.training import lora
 from onepass.training.batch import Batch
 from onepass.training.examples import Example, fill_passes
@@ -89,18 +84,14 @@ def report(name: str, steps: Iterator[Step], passes: list[tuple[Packing, Batch]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
+    parser = shapes.make_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=2048, help="a step, as one prompt and as prompts of 128")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     random.seed(0)
     print(f"{measure.machine(arguments.device)}, peft {peft.__version__}")
     for shape in arguments.shapes:
-        with tempfile.TemporaryDirectory() as scratch:
-            shapes.describe(Path(scratch), shape, arguments.tokenizer)
-            config = Config.read(Path(scratch))
-            planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
+        config, planner = shapes.make_planner(shape, arguments.tokenizer)
         if config.decision.reads_once:
             parser.error(f"the baseline takes whole prompts, so {shape} cannot be compared")
         passes = [make_pass(planner, config, arguments.tokens // length, length) for length in (arguments.tokens, 128)]

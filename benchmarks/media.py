@@ -4,7 +4,6 @@ The baseline does what the checkpoints' runtime does: Pillow or OpenCV, transfor
 for each question and a video once. Its token ids and positions are made beforehand and not timed.
 """
 
-import argparse
 import io
 import random
 import tempfile
@@ -65,8 +64,7 @@ def compare(model: Model, baseline: nn.Module, field: str, files: Sequence[bytes
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
+    parser = shapes.make_parser(__doc__)
     parser.add_argument("--keyframe-intervals", type=int, nargs="*", default=[60, 250], help="one clip for each")
     arguments = parser.parse_args()
     random.seed(0)

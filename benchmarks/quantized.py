@@ -73,8 +73,7 @@ def compare(shape: str, arguments: argparse.Namespace) -> None:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
+    parser = shapes.make_parser(__doc__)
     parser.add_argument("--schemes", nargs="+", choices=shapes.SCHEMES, help="default: by the device")
     parser.add_argument("--alone", action="store_true", help="compare with the first scheme, not with BF16")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")

@@ -1,13 +1,12 @@
 """Many questions, a cached photo and a long document, on a GPU: python -m benchmarks.read_once d3-turbo"""
 
-import argparse
 import random
 
 import torch
 
 from benchmarks import measure, shapes
-from benchmarks.decoding import make_photo
 from onepass import Model
+from onepass.bench.footage import make_photo
 
 MEMORY_BYTES = 78e9  # what PyTorch may take, so that a larger card shows what fits in 80 GB
 
@@ -28,8 +27,7 @@ def run(model: Model, long_tokens: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    shapes.add_arguments(parser)
+    parser = shapes.make_parser(__doc__)
     parser.add_argument("--long-tokens", type=int, default=131072)
     arguments = parser.parse_args()
     random.seed(0)

@@ -119,7 +119,7 @@ def new_text() -> str:
 @cache
 def data_url(kind: str) -> str:
     """A medium whose last bytes, which decoders pass over, are the slot."""
-    from benchmarks.decoding import make_clip, make_photo
+    from onepass.bench.footage import make_clip, make_photo
 
     content = make_photo(0) if kind == "photo" else make_clip(0)
     padding = -(len(content) + 8) % 3  # so that the slot begins a base64 group

@@ -64,10 +64,12 @@ def model_config(shape: str) -> dict[str, Any]:
     return {"model_type": "qwen3_5", "text_config": text, "vision_config": vision}
 
 
-def add_arguments(parser: argparse.ArgumentParser, count: str = "+") -> None:
+def make_parser(description: str, count: str = "+") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs=count, choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--tokenizer", type=Path, help="any checkpoint's folder; the default downloads d3-edge's")
     parser.add_argument("--device", type=choose_device, default="auto")
+    return parser
 
 
 def describe(folder: Path, shape: str, tokenizer: Path | None) -> None:
@@ -100,11 +102,19 @@ def quantize(network: Network, scheme: str) -> None:
     network.get_submodule(TABLE).cpu()
 
 
-def parts(shape: str, arguments: argparse.Namespace) -> tuple[Network, Planner]:
+def read_planner(folder: Path) -> tuple[Config, Planner]:
+    config = Config.read(folder)
+    return config, Planner(config, Vocabulary(folder, config), MediaLimits(), max_length=None)
+
+
+def make_planner(shape: str, tokenizer: Path | None) -> tuple[Config, Planner]:
     with tempfile.TemporaryDirectory() as scratch:
-        describe(Path(scratch), shape, arguments.tokenizer)
-        config = Config.read(Path(scratch))
-        planner = Planner(config, Vocabulary(Path(scratch), config), MediaLimits(), max_length=None)
+        describe(Path(scratch), shape, tokenizer)
+        return read_planner(Path(scratch))
+
+
+def parts(shape: str, arguments: argparse.Namespace) -> tuple[Network, Planner]:
+    config, planner = make_planner(shape, arguments.tokenizer)
     return random_network(config, arguments.device, torch.bfloat16), planner
 
 

@@ -3,7 +3,6 @@
 python -m benchmarks.startup d3-edge. The weights were just written, so they are read from the file cache.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -30,9 +29,7 @@ def seconds(*command: str, **environment: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
-    arguments = parser.parse_args()
+    arguments = shapes.make_parser(__doc__).parse_args()
     print(measure.machine(arguments.device))
     for shape in arguments.shapes:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:

@@ -77,8 +77,7 @@ def compare(shape: str, sizes: list[Size], arguments: argparse.Namespace) -> Non
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser)
+    parser = shapes.make_parser(__doc__)
     parser.add_argument("--sizes", nargs="+", metavar="PROMPTSxTOKENS", help="default: by the device")
     parser.add_argument("--quantize", choices=shapes.SCHEMES, help="ours alone")
     arguments = parser.parse_args()

@@ -5,7 +5,6 @@ the whole size over its time for the tenth, beside the same ratio of the tokens.
 place of a shape: a tiny one shows the host's share alone.
 """
 
-import argparse
 import base64
 import contextlib
 import io
@@ -153,11 +152,12 @@ def run(model: Model, folder: Path, chosen: list[str] | None) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    shapes.add_arguments(parser, count="?")
+    parser = shapes.make_parser(__doc__, count="?")
     parser.add_argument("--model", type=Path, metavar="FOLDER")
     parser.add_argument("--workloads", nargs="+", choices=[make.__name__ for make in WORKLOADS])
     arguments = parser.parse_args()
+    if not (arguments.shapes or arguments.model):
+        parser.error("give a shape or --model")
     random.seed(0)
     print(measure.machine(arguments.device))
     if arguments.model:
