@@ -54,6 +54,8 @@ def time_baselines(shape: str, network: Network, size: Size) -> dict[str, float]
 def time_ours(model: Model, size: Size) -> dict[str, float]:
     repeats = size.repeats(model.device)
     requests = measure.text_requests(model, *size, repeats)
+    [tree] = model.plan(requests[0]).trees  # the baselines were timed on this size
+    assert [len(stock.prompt_ids(tree.prefix, branch)) for branch in tree.branches] == [size.tokens] * size.prompts
     times = {"ours": measure.median_ms(lambda request: model.system_one(**request), requests)}
     if size.prompts > 1 and model.device.type == "cuda":
         rounds = min(64, max(4, round(1000 / times["ours"])))

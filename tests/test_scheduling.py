@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -86,6 +87,23 @@ def test_threads_tasks_and_streams_agree(model):
 
     assert_close(asyncio.run(gather()), alone)
     assert_close(list(model.system_one_many(requests)), alone)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_only_a_gpu_is_driven_by_an_idle_caller(model, monkeypatch, on_gpu):
+    model.engine.prefix_cache.budget = 0
+    expected, engine, drivers = model.system_one(**text(0)), model.engine, []
+
+    def launch(parts, meanwhile=None):
+        drivers.append(threading.current_thread())
+        return engine.launch(parts)
+
+    while model.scheduler.stalled_seconds:  # until the worker has let go
+        time.sleep(0.001)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.scheduler, "engine", SimpleNamespace(on_gpu=on_gpu, launch=launch))
+        assert_close(model.system_one(**text(0)), expected)
+    assert (drivers == [threading.current_thread()]) == on_gpu
 
 
 def test_the_size_of_a_pass_does_not_change_answers(model):
