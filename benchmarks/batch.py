@@ -12,11 +12,12 @@ from collections import deque
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.measure import machine, short_questions, words
+from benchmarks.measure import machine
 from benchmarks.serving_stand_in import load_stand_in
 from benchmarks.shapes import read_planner
 from onepass import Model, cli
 from onepass.batch.workers import Prompts
+from onepass.bench.texts import short_questions, words
 from onepass.checkpoint.synthetic import write_random_checkpoint
 from onepass.cli import batch
 from onepass.request import parse_request

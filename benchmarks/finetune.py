@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from benchmarks import measure, shapes, stock
+from onepass.bench.texts import short_questions, words
 from onepass.checkpoint.config import Config
 from onepass.checkpoint.synthetic import random_network
 from onepass.data import DecisionTarget, Row
@@ -34,8 +35,8 @@ Step = Callable[[Packing, Batch], object]
 
 
 def make_pass(planner: Planner, config: Config, rows: int, tokens: int) -> tuple[Packing, Batch]:
-    def example(words: int) -> Example:
-        request = {"state": f"Note:{measure.words(words)}", "questions": measure.short_questions(1)}
+    def example(count: int) -> Example:
+        request = {"state": f"Note:{words(count)}", "questions": short_questions(1)}
         return Example.of(Row(1, request, {"q0": DecisionTarget((1, 0, 0))}), planner, config)
 
     examples = [example(tokens - example(0).plan.input_tokens) for _ in range(rows)]

@@ -10,10 +10,8 @@ import torch
 
 from onepass import Model
 from onepass.bench.machine import device_name, versions
-from onepass.bench.texts import new_requests, short_questions, words
+from onepass.bench.texts import new_requests
 from onepass.bench.timing import Input, time_calls
-
-__all__ = ["graphed_ms", "machine", "median_ms", "release_memory", "short_questions", "text_requests", "words"]
 
 
 def median_ms(call: Callable[[Input], object], inputs: Iterable[Input], warm_up: int = 2) -> float:

@@ -19,6 +19,7 @@ from transformers import Qwen2VLImageProcessor, Qwen3VLVideoProcessor
 from benchmarks import measure, shapes, stock
 from onepass import Model
 from onepass.bench.footage import make_clip, make_photo
+from onepass.bench.texts import short_questions
 from onepass.media import Visual
 
 PIXELS = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -44,7 +45,7 @@ def stock_clip(clip: bytes, _: int, visual: Visual) -> dict[str, torch.Tensor]:
 
 
 def compare(model: Model, baseline: nn.Module, field: str, files: Sequence[bytes], questions: int) -> str:
-    requests = [{"state": "See the file.", "questions": measure.short_questions(questions), field: [f]} for f in files]
+    requests = [{"state": "See the file.", "questions": short_questions(questions), field: [f]} for f in files]
     ours = measure.median_ms(lambda request: model.system_one(**request), requests)
 
     [tree] = model.plan(requests[0]).trees

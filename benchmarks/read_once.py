@@ -7,13 +7,14 @@ import torch
 from benchmarks import measure, shapes
 from onepass import Model
 from onepass.bench.footage import make_photo
+from onepass.bench.texts import short_questions
 
 MEMORY_BYTES = 78e9  # what PyTorch may take, so that a larger card shows what fits in 80 GB
 
 
 def run(model: Model, long_tokens: int) -> None:
     def ask(photo: bytes, questions: int) -> None:
-        model.system_one(state="See the photo.", questions=measure.short_questions(questions), images=[photo])
+        model.system_one(state="See the photo.", questions=short_questions(questions), images=[photo])
 
     card = torch.cuda.get_device_properties(model.device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_BYTES / card))

@@ -237,11 +237,15 @@ def time_python_call(folder: str, words: int, seconds: float) -> None:
     report("python", [sample for sample in samples if sample.end >= begin], seconds)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def started(*command: str) -> Iterator[str]:
     """Runs a server on a free port, and gives its URL while it may still be loading."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with subprocess.Popen([sys.executable, "-m", *command, "--port", str(port)]) as server:
         try:
             while server.poll() is None:

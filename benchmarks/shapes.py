@@ -87,7 +87,7 @@ def describe(folder: Path, shape: str, tokenizer: Path | None) -> None:
 def round_weight(weight: Tensor, scheme: str) -> Packed:
     if scheme == "nvfp4":
         return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
-    return Int4Grid(32).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
+    return Int4Grid(Quantization.group_size).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
 
 
 def quantize(network: Network, scheme: str) -> None:

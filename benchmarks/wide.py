@@ -12,7 +12,6 @@ import json
 import os
 import random
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -26,6 +25,7 @@ import httpx
 
 import onepass
 from benchmarks import measure, shapes
+from benchmarks.serving import free_port
 from onepass import Model, cli
 from onepass.bench.footage import make_clip, make_photo
 from onepass.bench.machine import peak_memory
@@ -145,8 +145,7 @@ def run(model: Model, folder: Path, chosen: list[str] | None) -> None:
             os._exit(1)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     Thread(target=survey_and_stop, daemon=True).start()
     serve(lambda: model, Settings(port=port))
 

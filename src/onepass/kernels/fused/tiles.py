@@ -41,6 +41,12 @@ def find_tile(
 
 
 @cache
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for any other maker's device."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+
+
+@cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 

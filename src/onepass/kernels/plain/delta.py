@@ -138,12 +138,11 @@ def chunked_scan(
     solver = torch.linalg.solve_triangular((k @ k.mT) * between * beta, identity, upper=False, unitriangular=True)
     from_start, to_end = (x.clamp(min=LEAST_LOG).exp() for x in (total, total[:, -1:] - total))
     terms = solver * beta.mT, (q @ k.mT) * between, q, k, v, from_start, to_end
-    chunks = [term.to(dtype).split([count * heads for count in counts]) for term in terms]
+    sizes = [count * heads for count in counts]
+    chunks = from_start[:, -1:].split(sizes), *(term.to(dtype).split(sizes) for term in terms)  # decays stay FP32
 
     state, outputs, finished = None if state is None else state.flatten(0, 1), [], []
-    for decay, solver, scores, q, k, v, reach, rest in zip(
-        from_start[:, -1:].split([count * heads for count in counts]), *chunks, strict=True
-    ):
+    for decay, solver, scores, q, k, v, reach, rest in zip(*chunks, strict=True):
         if state is None:
             written = solver.bmm(v)
             outputs.append(scores.bmm(written))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onepass.kernels.fused.quantized.numbers import nvfp4_levels
+from onepass.kernels.fused.tiles import nvidia_capability
 from onepass.quantization.config import NVFP4_BLOCK
 from onepass.quantization.nvfp4 import Nvfp4Linear
 
@@ -18,7 +19,7 @@ PROGRAM_BLOCKS = tl.constexpr(128)
 
 
 def is_present(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (10, 0)
+    return nvidia_capability(device) >= (10, 0)
 
 
 def adopt(linear: Nvfp4Linear) -> None:

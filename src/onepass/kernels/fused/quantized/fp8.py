@@ -1,7 +1,5 @@
 """FP8 on tensor cores. The norm and SwiGLU round their own outputs; a mixer's, which is made by head, takes a pass."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +7,7 @@ from torch import Tensor, nn
 
 from onepass.kernels.fused.activations import silu
 from onepass.kernels.fused.quantized.numbers import fp8_codes, fp8_scale
+from onepass.kernels.fused.tiles import nvidia_capability
 from onepass.kernels.operand import Rounded
 from onepass.quantization.fp8 import Fp8Linear
 from onepass.quantization.linear import runs_of
@@ -16,10 +15,9 @@ from onepass.quantization.linear import runs_of
 BLOCK = tl.constexpr(2048)
 
 
-@cache
 def has_cores(device: torch.device) -> bool:
     """Products with a scale per row need Ada or later."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+    return nvidia_capability(device) >= (8, 9)
 
 
 def takes(linear: nn.Module) -> bool:
@@ -45,7 +43,7 @@ def blank(x: Tensor, width: int, exact: Tensor | None = None) -> Rounded:
 def product(x: Rounded, linear: Fp8Linear, out: Tensor) -> Tensor:
     """Only on Hopper is PyTorch relied on to write rows that lie apart."""
     operands = x.codes, linear.codes.view(x.codes.dtype).T, x.scales, linear.scales
-    if out.is_contiguous() or (out.is_cuda and torch.cuda.get_device_capability(out.device) == (9, 0)):
+    if out.is_contiguous() or nvidia_capability(out.device) == (9, 0):
         return torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
     return out.copy_(torch._scaled_mm(*operands, out_dtype=out.dtype))
 
