@@ -8,6 +8,7 @@ import argparse
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +17,14 @@ from triton.errors import TritonError
 from benchmarks import measure
 from benchmarks.shapes import SHAPES, round_weight
 from onepass.kernels.fused import FUSED
-from onepass.kernels.fused.quantized import fp8, nibbles
+from onepass.kernels.fused.quantized import nibbles, slabs
 from onepass.quantization.linear import join
 from onepass.quantization.projections import LINEARS
 
 COLD_VALUES = 1 << 28
 TILINGS = [
     nibbles.ROOMY_TILING,
-    nibbles.Tiling(128, 64, 4, 3, 2),
-    nibbles.Tiling(128, 64, 4, 4, 1),
-    nibbles.Tiling(128, 128, 8, 3, 1),
-    nibbles.Tiling(256, 64, 8, 4, 1),
-    nibbles.Tiling(64, 128, 4, 2, 3),
+    *starmap(nibbles.Tiling, [(128, 4, 3, 2), (128, 4, 5, 2), (128, 8, 4, 2), (64, 4, 3, 3)]),
 ]
 
 
@@ -42,37 +39,30 @@ def projections(shape: str) -> dict[str, tuple[int, int]]:
     }
 
 
-def through_scratch(x: Tensor, linear: nibbles.FourBits) -> Tensor:
+def through_scratch(x: Tensor, linear: slabs.FourBits) -> Tensor:
     x, weight, _ = nibbles.as_dense(x, linear)
     return x @ weight.T
 
 
-def in_registers(tiling: nibbles.Tiling, x: Tensor, linear: nibbles.FourBits) -> Tensor:
+def in_registers(tiling: nibbles.Tiling, x: Tensor, linear: slabs.FourBits) -> Tensor:
     return nibbles.product(x, linear, x.new_empty(len(x), linear.out_features), tiling)
-
-
-def with_fast_accumulation(x: Tensor, linear: nn.Module) -> Tensor:
-    rounded, weight = fp8.round_rows(x), linear.codes.view(torch.float8_e4m3fn).T
-    return torch._scaled_mm(
-        rounded.codes, weight, rounded.scales, linear.scales, out_dtype=x.dtype, use_fast_accum=True
-    )
 
 
 def microseconds(way: Callable[..., Tensor], copies: list[nn.Module], tokens: int) -> float:
     x = torch.randn(tokens, copies[0].in_features, device="cuda", dtype=torch.bfloat16)
+    copies = copies * max(1, 2048 // tokens // len(copies))  # enough to outweigh the graph's launch
     return measure.graphed_ms(lambda: [way(x, linear) for linear in copies], 7) * 1000 / len(copies)
 
 
 def compare(shape: str, scheme: str, lengths: list[int]) -> None:
     layers = {}
     for name, size in projections(shape).items():
-        weight = torch.randn(size, device="cuda", dtype=torch.bfloat16)
+        weight = torch.randn(size, device="cuda", dtype=torch.bfloat16) * 0.02
         linear = join([weight], nn.Linear) if scheme == "bf16" else LINEARS[scheme]([round_weight(weight, scheme)])
+        slabs.arrange(linear)
         layers[name] = [deepcopy(linear) for _ in range(min(32, 1 + COLD_VALUES // weight.numel()))]
     for tokens in lengths:
         ways = {"project": FUSED.project}
-        if scheme == "fp8":
-            ways["fast accumulation"] = with_fast_accumulation
         if scheme in ("int4", "nvfp4") and tokens <= 2 * nibbles.FEW_TOKENS:
             ways |= {"scratch": through_scratch} | {str(tuple(each)): partial(in_registers, each) for each in TILINGS}
         for label, way in ways.items():

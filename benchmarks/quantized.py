@@ -1,8 +1,6 @@
 """Each scheme beside BF16, on random weights: python -m benchmarks.quantized d3-edge
 
 weights   all of them, the tower and the embeddings included
-memory    the most that PyTorch holds on a GPU while it answers a prompt of 2,048 tokens, graphs included.
-          Earlier schemes leave fragments, so for an exact figure name one scheme, and leave BF16 out with --alone
 distance  the logits' relative RMS gap from BF16's. Weights are rounded to the nearest, and random ones overstate it
 times     `system_one`, from Python objects to the response, caches off: one request of 1 or 64 questions
 """
@@ -17,7 +15,7 @@ from torch import Tensor
 
 from benchmarks import measure, shapes
 from onepass import Model
-from onepass.loading import weight_bytes
+from onepass.model.network import weight_bytes
 
 TOKENS = 128
 
@@ -35,25 +33,16 @@ def time_ms(model: Model, rows: int) -> float:
     return measure.median_ms(lambda request: model.system_one(**request), requests)
 
 
-def serving_bytes(model: Model) -> int:
-    measure.release_memory()
-    torch.cuda.reset_peak_memory_stats()
-    model.system_one(**measure.text_requests(model, 1, 2048, 1)[0])
-    return torch.cuda.max_memory_reserved()
-
-
 def run(shape: str, scheme: str, arguments: argparse.Namespace) -> tuple[str, Tensor, list[float]]:
     with shapes.finish(shape, *shapes.parts(shape, arguments), None if scheme == "bf16" else scheme) as model:
         about = f"{'tuned' if model.tuned else 'plain'} path  weights {weight_bytes(model.engine.network) / 1e9:.2f} GB"
-        if model.device.type == "cuda":
-            about += f"  memory {serving_bytes(model) / 1e9:.2f} GB"
         about += "".join(f"  graph gap {gap:.3f}" for name, gap in model.self_check.items() if name == "graphs")
         return about, logits(model), [time_ms(model, rows) for rows in arguments.rows]
 
 
 def compare(shape: str, arguments: argparse.Namespace) -> None:
     usual = ["int8"] if arguments.device.type == "cpu" else ["fp8", "int4", "nvfp4"]
-    schemes = [*([] if arguments.alone else ["bf16"]), *(arguments.schemes or usual)]
+    schemes = ["bf16", *(arguments.schemes or usual)]
     for scheme in schemes:
         try:
             about, answers, times = run(shape, scheme, arguments)
@@ -75,7 +64,6 @@ def compare(shape: str, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = shapes.make_parser(__doc__)
     parser.add_argument("--schemes", nargs="+", choices=shapes.SCHEMES, help="default: by the device")
-    parser.add_argument("--alone", action="store_true", help="compare with the first scheme, not with BF16")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 64], help="prompts per call")
     arguments = parser.parse_args()
     print(measure.machine(arguments.device))

@@ -15,7 +15,7 @@ from benchmarks.measure import release_memory
 from onepass import MediaLimits, Model
 from onepass.checkpoint import files
 from onepass.checkpoint.config import Config
-from onepass.checkpoint.synthetic import READ_ONCE, TEXT_CONFIG, random_network
+from onepass.checkpoint.synthetic import READ_ONCE, TEXT_CONFIG, random_network, write_weights
 from onepass.loading import assemble, choose_device
 from onepass.model.network import Network
 from onepass.prompt.planner import Planner
@@ -38,7 +38,7 @@ SHAPES = {
 }
 SHAPES["d3-turbo"] = SHAPES["d3"]
 SCHEMES = ["fp8", "int4", "nvfp4", "int8"]
-LARGEST_INPUT = 64.0  # stands in for NVFP4's calibration
+NVFP4_SPANS = torch.tensor([0.125, 64.0])  # of all weights, so that parts share scales as published, and of all inputs
 TOKENIZER_FILES = [files.TOKENIZER, files.TOKENIZER_CONFIG, files.DECISION_CONFIG]
 
 
@@ -86,7 +86,7 @@ def describe(folder: Path, shape: str, tokenizer: Path | None) -> None:
 
 def round_weight(weight: Tensor, scheme: str) -> Packed:
     if scheme == "nvfp4":
-        return Nvfp4Grid.spanning(weight, weight.new_tensor(LARGEST_INPUT)).round(weight)
+        return Nvfp4Grid.spanning(*NVFP4_SPANS.to(weight.device)).round(weight)
     return Int4Grid(Quantization.group_size).round(weight) if scheme == "int4" else ROUNDINGS[scheme](weight)
 
 
@@ -116,6 +116,12 @@ def make_planner(shape: str, tokenizer: Path | None) -> tuple[Config, Planner]:
 def parts(shape: str, arguments: argparse.Namespace) -> tuple[Network, Planner]:
     config, planner = make_planner(shape, arguments.tokenizer)
     return random_network(config, arguments.device, torch.bfloat16), planner
+
+
+def write(folder: Path, shape: str, arguments: argparse.Namespace) -> None:
+    describe(folder, shape, arguments.tokenizer)
+    write_weights(folder, parts(shape, arguments)[0].cpu())
+    release_memory()
 
 
 def finish(shape: str, network: Network, planner: Planner, scheme: str | None = None, caches: bool = False) -> Model:

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from benchmarks import measure, shapes
-from onepass.checkpoint.synthetic import write_weights
 
 
 def seconds(*command: str, **environment: str) -> float:
@@ -33,9 +32,7 @@ def main() -> None:
     print(measure.machine(arguments.device))
     for shape in arguments.shapes:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
-            shapes.describe(Path(folder), shape, arguments.tokenizer)
-            write_weights(Path(folder), shapes.parts(shape, arguments)[0].cpu())
-            measure.release_memory()
+            shapes.write(Path(folder), shape, arguments)
             ask = "-m", "onepass", "ask", folder, "--device", str(arguments.device), "--state", "Hi", "--noul", "Angry?"
             times = {name: seconds(*ask, TRITON_CACHE_DIR=cache) for name in ("empty cache", "warm")}
         times["of which importing PyTorch"] = seconds("-c", "import torch; print()")

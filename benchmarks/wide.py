@@ -30,6 +30,7 @@ from onepass import Model, cli
 from onepass.bench.footage import make_clip, make_photo
 from onepass.bench.machine import peak_memory
 from onepass.bench.texts import short_questions, words
+from onepass.checkpoint import files
 from onepass.server.process import serve
 from onepass.server.settings import Settings
 
@@ -164,6 +165,8 @@ def main() -> None:
         return run(model, arguments.model, arguments.workloads)
     with tempfile.TemporaryDirectory() as folder:
         shapes.describe(Path(folder), arguments.shapes, arguments.tokenizer)
+        for name in (files.WEIGHTS, files.READOUT):  # `batch` notes their sizes
+            Path(folder, name).touch()
         run(shapes.build(arguments.shapes, arguments), Path(folder), arguments.workloads)
 
 

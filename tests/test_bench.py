@@ -15,7 +15,7 @@ from onepass.bench import machine, timing, workloads
 from onepass.bench.texts import new_requests
 from onepass.checkpoint.synthetic import write_random_checkpoint
 from onepass.cli import main
-from onepass.loading import weight_bytes
+from onepass.model.network import weight_bytes
 
 ALL_SIZES = workloads.WORKLOADS
 

@@ -1,7 +1,6 @@
 """`onepass.load`: from a name to a model that is checked, warm and ready."""
 
 import os
-from itertools import chain
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -17,7 +16,7 @@ from onepass.engine.runner import Engine
 from onepass.engine.tuning import can_tune, tune, tune_for_cpu
 from onepass.errors import OnepassError
 from onepass.media import MediaLimits
-from onepass.model.network import Network
+from onepass.model.network import Network, weight_bytes
 from onepass.prompt.planner import Planner
 from onepass.prompt.vocabulary import Vocabulary
 from onepass.quantization import int8
@@ -103,10 +102,6 @@ def assemble(
     model = Model(name, planner, Scheduler(engine, pass_tokens), confidence)
     model.self_check = gaps
     return model
-
-
-def weight_bytes(network: Network) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in chain(network.parameters(), network.buffers()))
 
 
 def choose_device(device: str | torch.device) -> torch.device:

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from onepass.kernels.fused import FUSED, tiles
-from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles
+from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles, slabs
 from onepass.kernels.fused.swiglu import gated_product
 from onepass.kernels.layout import TABLE_WIDTH, Layout
 from onepass.kernels.plain import DeltaWeights
@@ -68,11 +68,14 @@ def main(backend, arch, shared_bytes):
     weight, x = torch.ones(128, 5120), empty(128, 5120)
     emulated = Nvfp4Linear([Nvfp4Grid.spanning(weight, weight).round(weight)])
     for linear in (Int4Linear([Int4Grid(32).round(weight)]), Int4Linear([Int4Grid(128).round(weight)]), emulated):
+        slabs.arrange(linear)
         FUSED.project(x, linear)
         nibbles.as_dense(x, linear)
     if fp8.has_cores(None):
         FUSED.add_norm(x, x, empty(5120), None, 1e-6, Fp8Linear([quantize(weight)]))
-        fp8.round_rows(empty(64, 2 * 17408), gated=True)
+        for factors in ((None, None), (empty(64, 1, dtype=torch.float32), empty(1, 2 * 17408, dtype=torch.float32))):
+            fp8.round_rows(empty(64, 2 * 17408), gated=True, factors=factors)
+        FUSED.project(x, Fp8Linear([quantize(weight)]))
         fp4_cores.pack_tokens(x, emulated.input_scale)
 
 

@@ -16,7 +16,8 @@ def assert_near(actual, expected):
 
 
 def compare(name, *arguments, rows=None):
-    actual, expected = getattr(FUSED, name)(*arguments), getattr(PLAIN, name)(*map(exact, arguments))
+    expected = getattr(PLAIN, name)(*map(exact, arguments))  # first, as a kernel may overwrite its inputs
+    actual = getattr(FUSED, name)(*arguments)
     if isinstance(expected, torch.Tensor):
         actual, expected = [actual], [expected]
     assert_near(actual[0][:rows], expected[0][:rows])

@@ -14,7 +14,7 @@ import onepass
 from onepass.engine import tuning
 from onepass.kernels import PLAIN, fused, onednn
 from onepass.kernels.fused import FUSED, swiglu, tiles
-from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles
+from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles, slabs
 from onepass.model import backbone
 from onepass.quantization import numbers, nvfp4
 from onepass.quantization.int4 import Int4Grid
@@ -25,6 +25,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 E4M3 = torch.float8_e4m3fn
 CASES = ["fp8", "nvfp4", "int4", "int4 symmetric", "int4 8", "int4 128", "int4 256"]
 ROUNDING = 2e-3  # of a BF16 result whose sum is taken in another order
+FP8_SUMS = ROUNDING if DEVICE.type == "cpu" else 1e-2  # Hopper's FP8 cores keep 14 bits of a partial sum
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy's, about the NaN in padding
 
 
@@ -48,8 +49,13 @@ def packed(case, rows, columns, seed=0):
     return tensors
 
 
-def layer(case, rows, columns):
+def published(case, rows, columns):
     return LINEARS[case.split()[0]]([packed(case, rows, columns)]).to(DEVICE)
+
+
+def layer(case, rows, columns):
+    slabs.arrange(linear := published(case, rows, columns))
+    return linear
 
 
 def tokens(count, width):
@@ -58,12 +64,15 @@ def tokens(count, width):
 
 @pytest.mark.parametrize("case", CASES[1:])
 def test_weights_unpack_exactly(case):
-    linear, every = layer(case, 43, 256), slice(0, 43)
-    _, weight, factor = nibbles.as_dense(tokens(1, 256), linear)
-    if case == "nvfp4":
-        assert torch.equal(weight * round(factor * linear.divisor), linear.unpack(every))
-    else:
-        assert torch.equal(weight, linear.unpack(every, torch.bfloat16))
+    arranged, every = layer(case, 43, 256), slice(0, 43)
+    slabs.arrange(arranged)  # a second time changes nothing
+    assert slabs.is_arranged(arranged)
+    _, weight, factor = nibbles.as_dense(tokens(1, 256), arranged)
+    for linear in (published(case, 43, 256), arranged):
+        if case == "nvfp4":
+            assert torch.equal(weight * round(factor * linear.divisor), linear.unpack(every))
+        else:
+            assert torch.equal(weight, linear.unpack(every, torch.bfloat16))
 
 
 @pytest.mark.parametrize("count", [1, 70, 130, 260])
@@ -72,12 +81,12 @@ def test_project(case, count):
     linear, x = layer(case, 80, 512), tokens(count + 1, 512)
     x[-1, 77] = torch.nan
     out = FUSED.project(x, linear)
-    assert gap(out[:-1], linear(x[:-1])) < ROUNDING
+    assert gap(out[:-1], linear(x[:-1])) < (FP8_SUMS if case == "fp8" else ROUNDING)
     assert out[-1].isnan().all()
 
 
 @pytest.mark.parametrize("case", ["int4", "nvfp4"])
-@pytest.mark.parametrize("tiling", [nibbles.ROOMY_TILING, nibbles.Tiling(64, 128, 4, 2, 1)])
+@pytest.mark.parametrize("tiling", [nibbles.ROOMY_TILING, nibbles.Tiling(64, 4, 2, 1)])
 @pytest.mark.parametrize("tile_count", [5, 11])
 def test_whole_and_split_tiles_fill_their_own_columns(case, tiling, tile_count):
     linear, x = layer(case, tile_count * tiling.rows - 8, 1408), tokens(3, 1408)
@@ -91,7 +100,9 @@ def test_whole_and_split_tiles_fill_their_own_columns(case, tiling, tile_count):
 def test_a_projection_with_an_unquantized_part(scheme, count):
     parts = [packed(scheme, 32, 128), packed(scheme, 16, 128, seed=1), randn(8, 128).bfloat16()]
     linear, x = join(parts, LINEARS[scheme]).to(DEVICE), tokens(count, 128)
-    torch.testing.assert_close(FUSED.project(x, linear), linear(x), atol=0.01, rtol=2**-6)
+    slabs.arrange(linear)
+    actual, expected = (out.split([32, 16, 8], dim=1) for out in (FUSED.project(x, linear), linear(x)))
+    assert max(map(gap, actual, expected)) < (FP8_SUMS if scheme == "fp8" else ROUNDING)
 
 
 @pytest.mark.parametrize(("case", "columns"), [("fp8", 40), ("int4", 96), ("int4 24", 384), ("nvfp4", 48)])
@@ -125,17 +136,25 @@ def test_fp8_rounds_exactly(width):
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_norm_rounds_for_an_fp8_layer(mixed):
     reader = join([packed("fp8", 16, 80), *[randn(8, 80).bfloat16()][:mixed]], LINEARS["fp8"]).to(DEVICE)
-    inputs = tokens(5, 80), tokens(6, 80)[1:], tokens(1, 80)[0], None, 1e-6
-    (total, normed), (same_total, rounded) = FUSED.add_norm(*inputs), FUSED.add_norm(*inputs, reader)
+    (total, normed), (same_total, rounded) = (
+        FUSED.add_norm(tokens(7, 80), tokens(8, 80)[1:], tokens(1, 80)[0], None, 1e-6, each) for each in (None, reader)
+    )
     assert torch.equal(total, same_total)
     assert_rounded_as_plain(rounded, normed)
     assert torch.equal(rounded.exact, normed) if mixed else rounded.exact is None
-    assert gap(FUSED.project(rounded[1:4], reader), reader(normed[1:4])) < ROUNDING
+    assert gap(FUSED.project(rounded[4:], reader), reader(normed[4:])) < FP8_SUMS
 
 
 def test_swiglu_rounds_for_an_fp8_layer():
     gate_up, y = layer("fp8", 2 * 2080, 32), tokens(3, 32)
     assert_rounded_as_plain(FUSED.swiglu(y, gate_up, layer("fp8", 16, 2080)), FUSED.swiglu(y, gate_up))
+
+
+def test_swiglu_scales_a_product_of_few_tokens():
+    gate_up, y = layer("fp8", 2 * 2080, 32), tokens(3, 32)
+    actual = FUSED.swiglu(fp8.round_rows(y), gate_up, layer("fp8", 16, 2080)).restored(torch.float32)
+    expected = PLAIN.swiglu(y.float(), gate_up)
+    assert ((actual - expected).abs() <= expected.abs() / 12 + expected.abs().amax(1, keepdim=True) / 1e4).all()
 
 
 def unpacked(nibble_pairs, tiled_scales):
@@ -151,7 +170,7 @@ def unpacked(nibble_pairs, tiled_scales):
 def assert_nvfp4_rounds_to(x, global_scale, expected):
     linear = layer("nvfp4", 16, x.shape[1])
     linear.input_scale = global_scale
-    assert torch.equal(nibbles._prepared(x, linear, len(x), 0).float(), expected)
+    assert torch.equal(nibbles._prepared(x, linear, len(x), False).float(), expected)
     assert torch.equal(unpacked(*fp4_cores.pack_tokens(x, global_scale)), expected)
 
 
@@ -180,7 +199,7 @@ def emulated_cores(a, b, a_scales, a_recipe, b_scales, b_recipe, *swizzles, scal
 def test_fp4_cores_are_given_what_they_read(monkeypatch):
     if not fp4_cores.is_present(DEVICE):
         monkeypatch.setattr(F, "scaled_mm", emulated_cores)
-    linear, x = layer("nvfp4", 144, 192), tokens(5, 192)
+    linear, x = published("nvfp4", 144, 192), tokens(5, 192)
     fp4_cores.adopt(linear)
     assert torch.equal(linear.core_scales, to_blocked(linear.scales))
     assert gap(fp4_cores.product(x, linear), linear(x)) < ROUNDING
@@ -223,7 +242,7 @@ def test_fp4_cores_are_used_only_if_they_pass(two_layers, tune_products, monkeyp
     monkeypatch.setattr(F, "scaled_mm", lambda *inputs, **options: emulated_cores(*inputs, **options) * spoil)
     with onepass.load(two_layers, "cpu", "bfloat16") as model:
         mlp = model.engine.network.language_model.layers[-1].mlp
-        mlp.gate_up_proj = layer("nvfp4", mlp.gate_up_proj.out_features, mlp.gate_up_proj.in_features)
+        mlp.gate_up_proj = published("nvfp4", mlp.gate_up_proj.out_features, mlp.gate_up_proj.in_features)
         assert tune_products(model, "project", "swiglu")["swiglu"] < 0.01
         assert (mlp.gate_up_proj.core_scales is not None) == (spoil == 1)
     assert any("emulating NVFP4" in str(warning.message) for warning in recwarn) == (spoil != 1)

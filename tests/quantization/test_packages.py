@@ -22,7 +22,7 @@ from onepass.cli import main
 from onepass.engine import tuning
 from onepass.kernels import PLAIN
 from onepass.kernels.onednn import PrepackedLinear
-from onepass.loading import weight_bytes
+from onepass.model.network import weight_bytes
 from onepass.quantization import int8
 from onepass.quantization.config import Quantization
 from onepass.quantization.linear import QuantizedLinear, SplitLinear

@@ -10,7 +10,7 @@ from torch import Tensor
 from onepass.checkpoint import files
 from onepass.checkpoint.config import Config
 from onepass.errors import CheckpointError
-from onepass.model.network import Network
+from onepass.model.network import Network, weight_bytes
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 PACKED_TYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64"}
@@ -24,7 +24,9 @@ def load_network(folder: Path, config: Config, device: torch.device, dtype: torc
             f"{folder} is a quantized package, which cannot be trained. Train the BF16 model, then quantize the result."
         )
     # Headers first, against a network that holds no memory: a damaged checkpoint fails before any weight moves.
-    weights = Weights(folder, Network.allocate(config, torch.device("meta"), dtype))
+    weights = Weights(folder, outline := Network.allocate(config, torch.device("meta"), dtype))
+    if device.type == "cuda":  # PyTorch keeps this block and cuts the weights from it, in place of rounding each one up
+        torch.empty(weight_bytes(outline), dtype=torch.uint8, device=device)
     network = Network.allocate(config, device, dtype)
     weights.fill(network)
     return network

@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     from onepass.bench.machine import peak_memory
     from onepass.bench.workloads import run_generated, run_own
     from onepass.checkpoint.locate import locate
-    from onepass.loading import choose_device, weight_bytes
+    from onepass.loading import choose_device
+    from onepass.model.network import weight_bytes
 
     def show(lines: Iterable[str]) -> None:
         if not arguments.json:

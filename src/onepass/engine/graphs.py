@@ -1,5 +1,6 @@
 """CUDA graphs by bucket of size. Segment bounds are read on the device, so a graph serves any mix of requests."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ def bucket_sizes(most: int) -> list[int]:
     return sizes
 
 
+def _front(flat: Tensor, *shape: int) -> Tensor:
+    return flat[: math.prod(shape)].view(shape)
+
+
 @dataclass(frozen=True)
 class Recording:
     graph: torch.cuda.CUDAGraph
@@ -60,8 +65,10 @@ class Graphs:
         """Every kernel must have run before, as nothing can compile during a capture. `example` is any kept prefix."""
         self._network, self._kernels = network, kernels
         self._sizes = bucket_sizes(most_tokens)
+        # Every graph's large inputs, which are written just before it is replayed; and the tower's output.
         width = network.config.text.hidden_size
-        self._embeddings = torch.zeros(self._sizes[-1], width, dtype=network.dtype, device=network.device)
+        size = max(self._sizes[-1] * width, TowerGraphs.exchanged(network.visual) if network.visual else 0)
+        self._exchange = torch.zeros(size, dtype=network.dtype, device=network.device)
         self._past = [self._room_for_prefix(example)] if example else []
         self._pool = torch.cuda.graph_pool_handle()
         self._warm = False
@@ -72,7 +79,7 @@ class Graphs:
             self._fresh = [self._record_pass(tokens, []) for tokens in reversed(self._sizes)][::-1]
             short = [tokens for tokens in self._sizes if tokens <= RECALLING_TOKENS and self._past]
             self._recalling = [self._record_pass(tokens, self._past) for tokens in short]
-            self.tower = TowerGraphs(network.visual, kernels, self._record) if network.visual else None
+            self.tower = network.visual and TowerGraphs(network.visual, kernels, self._exchange, self._record)
         torch.cuda.synchronize()
 
     def fitting(self, packing: Packing) -> PassGraph | None:
@@ -102,31 +109,33 @@ class Graphs:
         readouts = tokens // 16 if config.decision.question_types else segments
         frame = Frame(Capacity(tokens, segments, 0 if recalled else tokens // 64, readouts), config)
         numbers = torch.zeros(frame.size, dtype=torch.int32, device=self._network.device)  # all segments are empty
-        batch, embeddings = frame.view(numbers, [], recalled), self._embeddings[:tokens]
+        batch, embeddings = frame.view(numbers, [], recalled), _front(self._exchange, tokens, config.text.hidden_size)
         forward = partial(self._network, embeddings, batch, self._kernels)
         return PassGraph(frame, numbers, batch.ids, embeddings, forward, self._record(forward))
 
     def _record(self, run: Callable[[], Tensor]) -> Recording:
-        if not self._warm:  # cuBLAS sets up a workspace on its first use of a stream
+        is_first, self._warm = not self._warm, True
+        if is_first:  # cuBLAS sets up a workspace on its first use of a stream
             run()
             torch.cuda.empty_cache()
-            self._warm = True
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which collects garbage on every use. Other threads may be serving another model.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
+            if is_first:  # free blocks for what passes between layers, which would otherwise split the larger ones
+                [torch.empty_like(self._exchange) for _ in range(3)]
             return Recording(graph, run())
         finally:
             graph.capture_end()
 
 
 class TowerGraphs:
-    def __init__(self, tower: Tower, kernels: Kernels, record: Recorder) -> None:
+    def __init__(self, tower: Tower, kernels: Kernels, exchange: Tensor, record: Recorder) -> None:
         weight = tower.pos_embed.weight
-        self._x, self._update = (weight.new_zeros(TOWER_PATCHES, weight.shape[1]) for _ in range(2))
+        self._x, self._update = _front(exchange, 2, TOWER_PATCHES, weight.shape[1])
         self._positions = weight.new_zeros(TOWER_PATCHES, 2, dtype=torch.int64)
         self._table = weight.new_zeros(TOWER_SEGMENTS, TABLE_WIDTH, dtype=torch.int32)
-        self._output = weight.new_zeros(TOWER_PATCHES // MERGE**2, tower.merger.linear_fc2.out_features)
+        self._output = _front(exchange, TOWER_PATCHES // MERGE**2, tower.merger.linear_fc2.out_features)
         layout = Layout([], self._table, self._table[0, :0], TOWER_SEGMENTS)
 
         def run(rows: int) -> Tensor:  # into one buffer, or each graph would hold an output of its own
@@ -135,6 +144,11 @@ class TowerGraphs:
 
         sizes = range(TOWER_PATCHES, 0, -TOWER_STEP)
         self._recordings = {rows: record(partial(run, rows)) for rows in sizes}
+
+    @staticmethod
+    def exchanged(tower: Tower) -> int:
+        """The most values that go in or come out."""
+        return TOWER_PATCHES * max(2 * tower.pos_embed.embedding_dim, tower.merger.linear_fc2.out_features // MERGE**2)
 
     def encode(self, patches: Patches) -> Tensor | None:
         """As `Tower.encode`, or None if no graph is large enough."""

@@ -52,8 +52,11 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
     """Switch to fused kernels and graphs, and return their gaps from the plain path. On any fault, warn and stay."""
     try:
         from onepass.kernels.fused import FUSED
+        from onepass.kernels.fused.quantized import slabs
 
-        gaps = _compare_on_fp4_cores(engine, FUSED) or compare_kernels(engine, FUSED)
+        if not (gaps := _compare_on_fp4_cores(engine, FUSED)):
+            slabs.arrange(engine.network)
+            gaps = compare_kernels(engine, FUSED)
         engine.kernels = FUSED
         eager, example = _exercise(engine, SHORT)
         with torch.inference_mode(), engine.on_device():

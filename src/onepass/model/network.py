@@ -1,6 +1,7 @@
 """The whole network of a checkpoint: backbone, tower and readout."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,10 @@ from onepass.model.backbone import Backbone
 from onepass.model.layers import MergedLinear
 from onepass.model.packed import Pass
 from onepass.model.tower import Tower
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in chain(module.parameters(), module.buffers()))
 
 
 class Network(nn.Module):

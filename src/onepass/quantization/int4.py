@@ -13,7 +13,7 @@ from onepass.quantization.numbers import pack_nibbles, unpack_nibbles
 
 WORD = 8  # nibbles in an int32
 TOP = 15
-SYMMETRIC_ZERO = 8
+SYMMETRIC_ZEROS = 0x88888888 - 2**32  # an int32 of eights
 
 
 def tensors(rows: int, columns: int, group_size: int, symmetric: bool) -> Packed:
@@ -65,7 +65,9 @@ class Int4Linear(QuantizedLinear):
         self.scales = nn.Buffer(torch.cat([part["weight_scale"] for part in parts]))
         self.group_size = self.in_features // self.scales.shape[1]
         zeros = [part["weight_zero_point"] for part in parts if "weight_zero_point" in part]
-        self.zeros = nn.Buffer(torch.cat(zeros)) if zeros else None
+        if not zeros:  # stored all the same: given a constant, Triton decodes into an order that it must then shuffle
+            zeros = [words.new_full((-(-len(words) // WORD), self.scales.shape[1]), SYMMETRIC_ZEROS)]
+        self.zeros = nn.Buffer(torch.cat(zeros))
 
     @staticmethod
     def can_join(first: Packed, second: Packed) -> bool:
@@ -73,13 +75,10 @@ class Int4Linear(QuantizedLinear):
 
     def unpack(self, rows: slice, dtype: torch.dtype) -> Tensor:
         """These rows of the weight, rounded once. The first is a multiple of 8."""
-        scales = self.scales[rows, :, None]
-        levels = unpack_nibbles(self.words[rows]).view(torch.int8).unflatten(1, (scales.shape[1], -1))
-        if self.zeros is None:
-            levels -= SYMMETRIC_ZERO
-        else:
-            words = self.zeros[rows.start // WORD : -(-rows.stop // WORD), :, None]
-            levels -= unpack_nibbles(words).view(torch.int8).transpose(1, 2).flatten(0, 1)[: len(levels), :, None]
+        scales = self.scales[rows].flatten(1)[:, :, None]
+        levels = unpack_nibbles(self.words[rows].flatten(1)).view(torch.int8).unflatten(1, (scales.shape[1], -1))
+        words = self.zeros[rows.start // WORD : -(-rows.stop // WORD)].flatten(1)[:, :, None]
+        levels -= unpack_nibbles(words).view(torch.int8).transpose(1, 2).flatten(0, 1)[: len(levels), :, None]
         return (levels * scales.to(torch.promote_types(scales.dtype, dtype))).to(dtype).flatten(1)
 
     def multiply(self, operand: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ class QuantizedLinear(nn.Module):
 
     `forward` never waits for the device, its shapes follow from its input's, and each token is quantized and
     multiplied alone: it can be captured in a CUDA graph, whose padding rows may hold NaN. The fused products
-    in `onepass.kernels.fused.quantized` are checked against it.
+    in `onepass.kernels.fused.quantized` are checked against it, and may split a buffer's columns into slabs.
     """
 
     def __init__(self, in_features: int, out_features: int) -> None:

@@ -89,7 +89,7 @@ class Nvfp4Linear(QuantizedLinear):
 
     def unpack(self, rows: slice) -> Tensor:
         """These rows of the weight times its global scale, which is exact in BF16."""
-        scales = numbers.decode_e4m3(self.scales[rows, :, None], torch.bfloat16)
+        scales = numbers.decode_e4m3(self.scales[rows].flatten(1)[:, :, None], torch.bfloat16)
         values = self.pairs.index_select(0, self.packed[rows].flatten().int()).view(torch.bfloat16)
         return values.view(len(scales), -1, NVFP4_BLOCK).mul_(scales).flatten(1)
 

@@ -46,7 +46,8 @@ def delta_rule(
         **SOLVE_OPTIONS,
     )  # fmt: skip
 
-    out = projected.new_empty(tokens, heads * size)
+    # A program has read a chunk's matrices before it writes that chunk's output, so one may replace the other.
+    out = matrices.flatten(1) if size == 2 * CHUNK.value else projected.new_empty(tokens, heads * size)
     states = decays.new_empty(layout.roots if layout.branching else 0, heads, size, weights.key_size)
     options = SCAN_OPTIONS if tiles.is_roomy(projected.device) else SCAN_OPTIONS | {"num_stages": 1}
     inputs = projected, mixed, matrices, decays, weights.norm, out, layout.table

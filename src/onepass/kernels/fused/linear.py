@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles
+from onepass.kernels.fused.quantized import fp4_cores, fp8, nibbles, slabs
 from onepass.kernels.operand import Operand, Rounded
 from onepass.quantization.fp8 import Fp8Linear
 from onepass.quantization.linear import runs_of
@@ -42,8 +42,8 @@ def _multiply(x: Tensor, linear: nn.Module, out: Tensor) -> None:
         out.addmm_(x, weight.T, beta=0, alpha=factor)
     elif _uses_fp4_cores(linear):
         out.copy_(fp4_cores.product(x, cast(Nvfp4Linear, linear)))
-    elif nibbles.takes(linear):
-        nibbles.product(x, cast(nibbles.FourBits, linear), out)
+    elif slabs.is_arranged(linear):
+        nibbles.product(x, cast(slabs.FourBits, linear), out)
     else:
         out.copy_(linear(x))
 
@@ -52,8 +52,8 @@ def as_dense(x: Tensor, linear: nn.Module) -> tuple[Tensor, Tensor, float] | Non
     """The tokens, the weight and the factor on the result, if an ordinary product is the way to compute this one."""
     if type(linear).forward is nn.Linear.forward:  # a subclass with its own, such as an adapted one, does more
         return x, cast(Tensor, linear.weight), 1.0
-    if len(x) > nibbles.FEW_TOKENS and nibbles.takes(linear) and not _uses_fp4_cores(linear):
-        return nibbles.as_dense(x, cast(nibbles.FourBits, linear))
+    if len(x) > nibbles.FEW_TOKENS and slabs.is_arranged(linear):
+        return nibbles.as_dense(x, cast(slabs.FourBits, linear))
     return None
 
 

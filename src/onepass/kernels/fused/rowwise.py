@@ -15,20 +15,21 @@ from onepass.kernels.operand import Operand
 def add_norm(
     x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, reader: nn.Module | None = None
 ) -> tuple[Tensor, Operand]:
+    """The sum takes x's place, and the norm the update's."""
     (rows, width), (rounds, keeps) = x.shape, fp8.wanted_forms(reader)
-    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x) if keeps else None
+    normed = None if not keeps else torch.empty_like(x) if update is None else update
     rounded = fp8.blank(x, width, normed) if rounds else None
     codes, scales = (None, None) if rounded is None else (rounded.codes, rounded.scales)
     block = triton.next_power_of_2(width)
     _add_norm[(rows,)](
-        x, update, weight, bias, total, normed, codes, scales, eps, width, block, num_warps=8 if block > 2048 else 4
+        x, update, weight, bias, normed, codes, scales, eps, width, block, num_warps=8 if block > 2048 else 4
     )
-    return total, cast(Operand, normed if rounded is None else rounded)
+    return x, cast(Operand, normed if rounded is None else rounded)
 
 
 @triton.jit
 def _add_norm(
-    x: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    x: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, normed: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
@@ -38,7 +39,7 @@ def _add_norm(
     row = tl.load(x + cells, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         row += tl.load(update + cells, mask=inside, other=0.0).to(tl.float32)
-        tl.store(total + cells, row, mask=inside)
+        tl.store(x + cells, row, mask=inside)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS)

@@ -11,7 +11,8 @@ from onepass.kernels.fused import tiles
 from onepass.kernels.fused.activations import silu
 from onepass.kernels.fused.linear import as_dense, project
 from onepass.kernels.fused.quantized import fp8
-from onepass.kernels.operand import Operand
+from onepass.kernels.operand import Operand, Rounded
+from onepass.quantization.fp8 import Fp8Linear
 
 MIN_PRODUCT_ROWS = 1024  # with fewer, the large tiles leave much of the card idle
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 128, 64))  # a tile; its columns are taken from both gate and up
@@ -21,8 +22,11 @@ BAND = tl.constexpr(16)  # row tiles that sweep the weights together, so that bo
 def swiglu(y: Operand, gate_up_proj: nn.Module, reader: nn.Module | None = None) -> Operand:
     if isinstance(y, Tensor) and _suits_epilogue(y, gate_up_proj) and (dense := as_dense(y, gate_up_proj)):
         return gated_product(*dense)
+    rounds = reader is not None and fp8.takes(reader)
+    if rounds and isinstance(y, Rounded) and len(y) <= fp8.FEW_GATED_TOKENS and fp8.takes(gate_up_proj):
+        return fp8.gated_product(y, cast(Fp8Linear, gate_up_proj))
     gate_up = project(y, gate_up_proj)
-    if reader is not None and fp8.takes(reader):
+    if rounds:
         return fp8.round_rows(gate_up, gated=True)
     width, block = gate_up.shape[1] // 2, 2048
     out = gate_up.new_empty(len(y), width)

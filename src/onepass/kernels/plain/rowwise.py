@@ -16,7 +16,7 @@ def project(x: Tensor, linear: nn.Module) -> Tensor:
 def add_norm(
     x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, reader: nn.Module | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The residual stream [rows, width] with `update` added, and its norm.
+    """The residual stream [rows, width] with `update` added, and its norm. A kernel may overwrite both inputs.
 
     With a bias that is the tower's LayerNorm; without, the backbone's RMS norm, which scales by 1 + weight.
     `reader`, here and in `swiglu`, is the only layer that will be given the result, so a kernel may round it for it.

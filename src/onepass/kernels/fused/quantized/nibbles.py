@@ -9,49 +9,34 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onepass.kernels.fused import tiles
 from onepass.kernels.fused.quantized.numbers import nvfp4_levels
+from onepass.kernels.fused.quantized.slabs import SLAB, FourBits, stored
 from onepass.quantization import int4
 from onepass.quantization.config import NVFP4_BLOCK
-from onepass.quantization.int4 import Int4Linear
 from onepass.quantization.nvfp4 import Nvfp4Linear
 
-FourBits = Int4Linear | Nvfp4Linear
-
 FEW_TOKENS = 256  # past this, decoding once for each tile of tokens costs more than a trip through scratch
-WORD, SYMMETRIC_ZERO, BLOCK = map(tl.constexpr, (int4.WORD, int4.SYMMETRIC_ZERO, NVFP4_BLOCK))
+WORD, DEPTH, BLOCK = map(tl.constexpr, (int4.WORD, SLAB, NVFP4_BLOCK))
 BF16_128 = tl.constexpr(0x4300)  # with a nibble in its last bits, it is 128 plus that nibble
 NVFP4_SHRINK = tl.constexpr(256.0)  # decoded NVFP4 weights are this much too small, which saves a multiplication
 PREPARED = tl.constexpr(2048)  # values of x for each program
 SUMMED_TOKENS = tl.constexpr(16)
+UNPACK_ROWS = 64
+TMA = True
 
 
 class Tiling(NamedTuple):
     rows: int
-    depth: int
     warps: int
     stages: int
     resident: int  # programs on a multiprocessor: with two, one decodes while the other multiplies
 
 
-ROOMY_TILING, TIGHT_TILING = Tiling(128, 64, 4, 4, 2), Tiling(128, 64, 4, 2, 2)
-UNPACK_ROWS, UNPACK_DEPTH = 32, 128
-
-
-def takes(linear: nn.Module) -> bool:
-    if isinstance(linear, Int4Linear):
-        fits = linear.scales.dtype == torch.bfloat16 and linear.group_size.bit_count() == 1
-        return fits and linear.in_features % UNPACK_DEPTH == 0
-    return isinstance(linear, Nvfp4Linear) and linear.in_features % UNPACK_DEPTH == 0
-
-
-def _stored(linear: FourBits) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    """The words, the scales, the zero points and the size of a group."""
-    if isinstance(linear, Int4Linear):
-        return linear.words, linear.scales, linear.zeros, linear.group_size
-    return linear.packed.view(torch.int32), linear.scales, None, NVFP4_BLOCK
+ROOMY_TILING, TIGHT_TILING = Tiling(128, 4, 4, 2), Tiling(128, 4, 2, 2)
 
 
 def _factor(linear: FourBits) -> float:
@@ -65,19 +50,18 @@ def _halves(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _decode(
-    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor,
-    GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP: tl.constexpr, height: tl.tensor, rows: tl.tensor,
+    step: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """Columns step * DEPTH on of rows [n, 1]: BF16 [n, DEPTH], each word's in the order 0 4 1 5 2 6 3 7."""
     count: tl.constexpr = rows.shape[0]
-    groups: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
-    word = tl.load(words + (rows * steps + step) * (DEPTH // WORD) + tl.arange(0, DEPTH // WORD)[None, :])
+    share: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+    groups: tl.constexpr = max(2, share)  # a wide one is read twice, as Triton prefetches no less than this
+    inside, slab, group = rows < height, step // ((GROUP + DEPTH - 1) // DEPTH), tl.arange(0, groups)[None, :] % share
+    cells = (step * height + rows) * (DEPTH // WORD) + tl.arange(0, DEPTH // WORD)[None, :]
+    word = tl.load(words + cells, mask=inside)
     shifted = tl.join(tl.join(word, word >> 8), tl.join(word >> 4, word >> 12))
-    if GROUP <= DEPTH:
-        row_groups, group = steps * groups, step * groups + tl.arange(0, groups)[None, :]
-    else:
-        row_groups, group = steps // (GROUP // DEPTH), step // (GROUP // DEPTH)
-    scale = tl.load(scales + rows * row_groups + group)
+    scale = tl.load(scales + (slab * height + rows) * share + group, mask=inside)
     if scale.dtype == tl.int8:
         # In BF16's places E2M1 reads as its value over 2^126, and in FP16's places E4M3 as its value over 2^8.
         levels = (_halves((shifted & 0x000F000F) * 0x1040) & (0x81C0 - 0x10000)).to(tl.bfloat16, bitcast=True)
@@ -85,10 +69,8 @@ def _decode(
         scale = (scale.to(tl.float32) * 2.0**126).to(tl.bfloat16)
         levels = levels.reshape(count, groups, DEPTH // groups)
     else:
-        if zeros is None:
-            zero = tl.full(scale.shape, SYMMETRIC_ZERO, tl.int32)
-        else:
-            zero = tl.load(zeros + rows // WORD * row_groups + group) >> (rows % WORD * 4) & 15
+        zero = tl.load(zeros + (slab * tl.cdiv(height, WORD) + rows // WORD) * share + group, mask=inside)
+        zero = zero >> (rows % WORD * 4) & 15
         levels = (_halves(shifted) & 15 | BF16_128).to(tl.bfloat16, bitcast=True)
         levels = levels.reshape(count, groups, DEPTH // groups)
         levels -= (zero | BF16_128).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
@@ -99,39 +81,37 @@ def as_dense(x: Tensor, linear: FourBits) -> tuple[Tensor, Tensor, float]:
     """The operands of an ordinary product, and the factor that its result needs."""
     rows, columns = linear.out_features, linear.in_features
     weight = x.new_empty(rows, columns)
-    _unpack[(columns // UNPACK_DEPTH, triton.cdiv(rows, UNPACK_ROWS))](
-        *_stored(linear), weight, rows, columns // UNPACK_DEPTH, UNPACK_ROWS, UNPACK_DEPTH, num_warps=4
-    )
-    return _prepared(x, linear, len(x), 0) if isinstance(linear, Nvfp4Linear) else x, weight, _factor(linear)
+    _unpack[(columns // DEPTH.value, triton.cdiv(rows, UNPACK_ROWS))](*stored(linear), weight, rows, UNPACK_ROWS)
+    return _prepared(x, linear, len(x), False) if isinstance(linear, Nvfp4Linear) else x, weight, _factor(linear)
 
 
-@triton.jit(do_not_specialize=["height", "steps"])
+@triton.jit
 def _unpack(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP: tl.constexpr, weight: tl.tensor,
-    height: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    height: tl.tensor, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    step, rows = tl.program_id(0), tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), height - 1)[:, None]
-    values = _decode(words, scales, zeros, rows, step, steps, GROUP, DEPTH)
+    step, rows = tl.program_id(0), (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    values = _decode(words, scales, zeros, GROUP, height, rows, step)
     values = values.reshape(ROWS, DEPTH // WORD, 4, 2).permute(0, 1, 3, 2).reshape(ROWS, DEPTH)
-    tl.store(weight + (rows * steps + step) * DEPTH + tl.arange(0, DEPTH)[None, :], values)
+    tl.store(weight + (rows * tl.num_programs(0) + step) * DEPTH + tl.arange(0, DEPTH)[None, :], values, rows < height)
 
 
-def _prepared(x: Tensor, linear: FourBits, room: int, depth: int) -> Tensor:
-    """x at the top of `room` rows: rounded if the layer is NVFP4, and shuffled within each `depth` columns if any."""
+def _prepared(x: Tensor, linear: FourBits, room: int, shuffled: bool) -> Tensor:
+    """x at the top of `room` rows: rounded for an NVFP4 layer, and if `shuffled`, in the order of decoded weights."""
     out, global_scale = x.new_empty(room, x.shape[1]), linear.input_scale if isinstance(linear, Nvfp4Linear) else None
-    _prepare[(len(x), triton.cdiv(x.shape[1], PREPARED.value))](x.contiguous(), global_scale, out, x.shape[1], depth)
+    _prepare[(len(x), triton.cdiv(x.shape[1], PREPARED.value))](x.contiguous(), global_scale, out, x.shape[1], shuffled)
     return out
 
 
 @triton.jit
-def _prepare(x: tl.tensor, global_scale: tl.tensor, out: tl.tensor, width: tl.tensor, DEPTH: tl.constexpr) -> None:
+def _prepare(x: tl.tensor, global_scale: tl.tensor, out: tl.tensor, width: tl.tensor, SHUFFLED: tl.constexpr) -> None:
     columns = tl.program_id(1) * PREPARED + tl.arange(0, PREPARED)
     cells = tl.program_id(0).to(tl.int64) * width + columns
     values = tl.load(x + cells, mask=columns < width, other=0.0)
     if global_scale is not None:
         levels, scales = nvfp4_levels(values.reshape(PREPARED // BLOCK, BLOCK), tl.load(global_scale))
         values = (levels * scales).to(values.dtype)
-    if DEPTH:  # from thread, word, half, pair to word, pair, thread, half
+    if SHUFFLED:  # from thread, word, half, pair to word, pair, thread, half
         values = values.reshape(PREPARED // DEPTH, 4, DEPTH // 32, 2, 4).permute(0, 2, 4, 1, 3)
     tl.store(out + cells, values.reshape(PREPARED), mask=columns < width)
 
@@ -139,15 +119,16 @@ def _prepare(x: tl.tensor, global_scale: tl.tensor, out: tl.tensor, width: tl.te
 def product(x: Tensor, linear: FourBits, out: Tensor, tiling: Tiling | None = None) -> Tensor:
     """Whole waves of programs take a tile each. The tiles that are left share the last wave, split along the sum."""
     tiling = tiling or (ROOMY_TILING if tiles.is_roomy(x.device) else TIGHT_TILING)
-    tokens, steps = 64 if len(x) <= 64 else 128, linear.in_features // tiling.depth
+    tokens, steps = 64 if len(x) <= 64 else 128, linear.in_features // DEPTH.value
     token_tiles, wave = triton.cdiv(len(x), tokens), tiles.multiprocessors(x.device) * tiling.resident
     count = token_tiles * triton.cdiv(linear.out_features, tiling.rows)
     splits = max(1, min(wave // max(count % wave, 1), steps // 4))
     left = count % wave if splits > 1 else 0
     partials = x.new_empty(max(1, left * splits), tiling.rows, tokens, dtype=torch.float32)
     result = partials, out, out.stride(0), *out.shape, _factor(linear), count - left, splits, tiling.rows, tokens
+    x = _prepared(x, linear, token_tiles * tokens, True)
     _product[(count - left + left * splits,)](
-        _prepared(x, linear, token_tiles * tokens, tiling.depth), *_stored(linear), steps, tiling.depth, *result,
+        TensorDescriptor.from_tensor(x, [tokens, DEPTH.value]) if TMA else x, *stored(linear), steps, TMA, *result,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if left:
@@ -165,7 +146,7 @@ def _place(tile: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.co
 @triton.jit(do_not_specialize=["steps", "length", "whole", "splits"])
 def _product(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP: tl.constexpr, steps: tl.tensor,
-    DEPTH: tl.constexpr, partials: tl.tensor, out: tl.tensor, stride: tl.tensor, length: tl.tensor, height: tl.tensor,
+    TMA: tl.constexpr, partials: tl.tensor, out: tl.tensor, stride: tl.tensor, length: tl.tensor, height: tl.tensor,
     factor: tl.tensor, whole: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """It computes the transpose, since only a left operand can reach Hopper's tensor cores from registers."""
@@ -178,14 +159,15 @@ def _product(
             (part % splits + 1) * steps // splits,
         )
     rows, token = _place(tile, length, ROWS, TOKENS)
-    real_rows, tokens = tl.minimum(rows, height - 1), token + tl.arange(0, TOKENS)
-    x += tokens[:, None] * steps * DEPTH + tl.arange(0, DEPTH)[None, :]
+    tokens = token + tl.arange(0, TOKENS)
+    if not TMA:
+        x += tokens[:, None] * steps * DEPTH + tl.arange(0, DEPTH)[None, :]
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(first, last):
-        weights = _decode(words, scales, zeros, real_rows, step, steps, GROUP, DEPTH)
+        weights = _decode(words, scales, zeros, GROUP, height, rows, step)
         # Four threads share a row, and the tensor cores take a pair from each in turn.
         weights = weights.reshape(ROWS, 4, DEPTH // 8, 2).permute(0, 2, 1, 3).reshape(ROWS, DEPTH)
-        total = tl.dot(weights, tl.load(x + step * DEPTH).T, total)
+        total = tl.dot(weights, (x.load([token, step * DEPTH]) if TMA else tl.load(x + step * DEPTH)).T, total)
         # Using the sum makes Triton wait for it. Otherwise it decodes the next weights into registers still being read.
         total = tl.join(total, total).split()[0]
     if part >= 0:
