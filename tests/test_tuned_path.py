@@ -35,7 +35,7 @@ def test_the_self_check_passes_under_the_interpreter(once_folder, monkeypatch):
 
 def slowest_as_plain():
     """The row kernels take a program per row, which the interpreter runs one by one. They have tests of their own."""
-    return {name: getattr(PLAIN, name) for name in ("add_norm", "swiglu", "rotate")}
+    return {name: getattr(PLAIN, name) for name in ("look_up", "add_norm", "swiglu", "rotate")}
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out * 1.1, lambda out: out * torch.nan], ids=["wrong", "nan"])
@@ -119,6 +119,20 @@ def test_graphs_are_as_near_fp32_as_plain_bf16_and_compile_nothing(request, fold
         gaps, plain_gaps = np.array([list(map(gap, each, exact)) for each in (logits, rounded)])
         assert gaps.mean() < 2 * plain_gaps.mean()
         assert gaps.max() < 3 * plain_gaps.max()
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error::onepass.engine.tuning.TunedPathWarning")
+def test_a_quantized_model_reads_its_table_from_the_host_and_compiles_nothing(once_folder, monkeypatch):
+    import triton
+
+    with onepass.load(once_folder, "cuda", quantize="fp8") as tuned:
+        compiled = []
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+        logits_of(tuned, varied_requests(), True)
+        assert tuned.engine.network.language_model.embed_tokens.weight.is_cpu
+        assert tuned.self_check["look_up"] == 0
+        assert compiled == []
 
 
 @needs_gpu

@@ -51,6 +51,7 @@ def main(backend, arch, shared_bytes):
 
     layout = Layout([], empty(2, TABLE_WIDTH, dtype=torch.int32), empty(2, dtype=torch.int32), 1, branching=True)
     q, k, angles = empty(640, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
+    FUSED.look_up(empty(9, 5120), empty(64, dtype=torch.int32), empty(64, 5120))
     FUSED.add_norm(empty(64, 5120), empty(64, 5120), empty(5120), None, 1e-6)
     FUSED.swiglu(empty(64, 8), torch.nn.Linear(8, 2 * 17408, dtype=torch.bfloat16))
     if tiles.is_roomy(None):

@@ -26,6 +26,13 @@ def compare(name, *arguments, rows=None):
 
 
 @pytest.mark.parametrize("width", [48, 2560])
+def test_look_up_reads_the_hosts_table(width):
+    table, ids = random(9, width).cpu(), torch.tensor([8, 0, 3, 3], dtype=torch.int32, device=DEVICE)
+    table = table.pin_memory() if ids.is_cuda else table
+    assert torch.equal(FUSED.look_up(table, ids, random(4, width)).cpu(), table[[8, 0, 3, 3]])
+
+
+@pytest.mark.parametrize("width", [48, 2560])
 @pytest.mark.parametrize(("update", "bias"), [(False, False), (True, False), (True, True)])
 def test_add_norm(width, update, bias):
     x = random(5, width) + 0.5

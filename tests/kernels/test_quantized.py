@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumP
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
+    monkeypatch.setattr(nibbles, "FEW_TOKENS", 256)  # so that the interpreter reaches both products quickly
     if DEVICE.type == "cpu":
         teach_narrow_floats(monkeypatch)
         monkeypatch.setattr(onednn, "is_available", lambda *_: False)
@@ -170,7 +171,7 @@ def unpacked(nibble_pairs, tiled_scales):
 def assert_nvfp4_rounds_to(x, global_scale, expected):
     linear = layer("nvfp4", 16, x.shape[1])
     linear.input_scale = global_scale
-    assert torch.equal(nibbles._prepared(x, linear, len(x), False).float(), expected)
+    assert torch.equal(nibbles._prepared(x, linear, False).float(), expected)
     assert torch.equal(unpacked(*fp4_cores.pack_tokens(x, global_scale)), expected)
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -50,14 +50,14 @@ class Recording:
 Recorder = Callable[[Callable[[], Tensor]], Recording]
 
 
-@dataclass(frozen=True)
+@dataclass
 class PassGraph:
     frame: Frame
     numbers: Tensor  # its inputs
     ids: Tensor
     embeddings: Tensor
-    forward: Callable[[], Tensor]  # what was recorded
-    recording: Recording
+    forward: Callable[[], Tensor]
+    recording: Recording = field(init=False)  # of `forward`
 
 
 class Graphs:
@@ -71,14 +71,18 @@ class Graphs:
         self._exchange = torch.zeros(size, dtype=network.dtype, device=network.device)
         self._past = [self._room_for_prefix(example)] if example else []
         self._pool = torch.cuda.graph_pool_handle()
-        self._warm = False
+        self._is_first = True
+        self._fresh = [self._blank_pass(tokens, []) for tokens in self._sizes]
+        short = [tokens for tokens in self._sizes if tokens <= RECALLING_TOKENS and self._past]
+        self._recalling = [self._blank_pass(tokens, self._past) for tokens in short]
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         with torch.cuda.stream(torch.cuda.Stream()):
+            self._fresh[0].forward()  # cuBLAS sets up a workspace on its first use of a stream
+            torch.cuda.empty_cache()
             # Largest first, so that the others fit in the memory that it has freed.
-            self._fresh = [self._record_pass(tokens, []) for tokens in reversed(self._sizes)][::-1]
-            short = [tokens for tokens in self._sizes if tokens <= RECALLING_TOKENS and self._past]
-            self._recalling = [self._record_pass(tokens, self._past) for tokens in short]
+            for graph in (*reversed(self._fresh), *self._recalling):
+                graph.recording = self._record(graph.forward)
             self.tower = network.visual and TowerGraphs(network.visual, kernels, self._exchange, self._record)
         torch.cuda.synchronize()
 
@@ -102,7 +106,7 @@ class Graphs:
             room.layers.append((first.new_zeros(rows, *first.shape[1:]), second.new_zeros(rows, *second.shape[1:])))
         return room
 
-    def _record_pass(self, tokens: int, recalled: Sequence[PrefixMemory]) -> PassGraph:
+    def _blank_pass(self, tokens: int, recalled: Sequence[PrefixMemory]) -> PassGraph:
         # The fixed wording makes a whole prompt at least 64 tokens and a branch 32; a Box reads a row in 16 at most.
         config = self._network.config
         segments = tokens // (32 if config.decision.reads_once else 64)
@@ -111,13 +115,10 @@ class Graphs:
         numbers = torch.zeros(frame.size, dtype=torch.int32, device=self._network.device)  # all segments are empty
         batch, embeddings = frame.view(numbers, [], recalled), _front(self._exchange, tokens, config.text.hidden_size)
         forward = partial(self._network, embeddings, batch, self._kernels)
-        return PassGraph(frame, numbers, batch.ids, embeddings, forward, self._record(forward))
+        return PassGraph(frame, numbers, batch.ids, embeddings, forward)
 
     def _record(self, run: Callable[[], Tensor]) -> Recording:
-        is_first, self._warm = not self._warm, True
-        if is_first:  # cuBLAS sets up a workspace on its first use of a stream
-            run()
-            torch.cuda.empty_cache()
+        is_first, self._is_first = self._is_first, False
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which collects garbage on every use. Other threads may be serving another model.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")

@@ -21,7 +21,6 @@ from onepass.prompt.tokens import Segment
 Logits = dict[Segment, np.ndarray]  # by branch: FP32 [readouts, 255]
 
 TOWER_PIXELS = 8 << 20  # encoded together; this bounds the tower's working set
-STAGED_TOKENS = 8192  # embedded on the host at a time, as PyTorch never gives pinned memory back
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,33 +122,26 @@ class Engine:
         return Launched(packing.branches, logits, self._mark())
 
     def _replay(self, graph: PassGraph, packing: Packing) -> Tensor:
-        graph.numbers.copy_(staged := self._stage(packing, graph.frame), non_blocking=True)
-        self._embed(staged, graph.ids, graph.embeddings)
-        self._place_media(packing, graph.embeddings)
+        graph.numbers.copy_(self._stage(packing, graph.frame), non_blocking=True)
+        self._embed(packing, graph.ids, graph.embeddings)
         return graph.recording.replay() if self.replays else graph.forward()
 
     def _run(self, packing: Packing, kept: dict[int, PrefixMemory], meanwhile: Callable[[], None] | None) -> Tensor:
         frame = Frame(packing.need, self.network.config)
         pause = self._between_layers(meanwhile)
-        staged = self._stage(packing, frame)
-        batch = frame.view(self._upload(staged), packing.bounds, packing.recalled, kept, pause)
-        embeddings = staged.new_empty(
-            len(batch.ids), self.network.readout.in_features, dtype=self.dtype, device=self.device
-        )
-        self._embed(staged, batch.ids, embeddings)
-        self._place_media(packing, embeddings)
+        batch = frame.view(self._upload(self._stage(packing, frame)), packing.bounds, packing.recalled, kept, pause)
+        embeddings = batch.ids.new_empty(len(batch.ids), self.network.readout.in_features, dtype=self.dtype)
+        self._embed(packing, batch.ids, embeddings)
         with self._own_precision():
             return self.network(embeddings, batch, self.kernels, pause)
 
-    def _embed(self, staged: Tensor, ids: Tensor, out: Tensor) -> None:
-        """`staged` begins with the host's copy of `ids`. A quantized model keeps its table there."""
-        table = self.network.language_model.embed_tokens.weight
-        if table.is_cpu:
-            for some, part in zip(staged[: len(ids)].split(STAGED_TOKENS), out.split(STAGED_TOKENS), strict=True):
-                rows = table.new_empty(part.shape, pin_memory=self.on_gpu)
-                part.copy_(torch.index_select(table, 0, some, out=rows), non_blocking=self.on_gpu)
-        else:
-            torch.index_select(table, 0, ids, out=out)
+    def _embed(self, packing: Packing, ids: Tensor, out: Tensor) -> None:
+        out.copy_(self.kernels.look_up(self.network.language_model.embed_tokens.weight, ids, out))
+        for row, span, sight in packing.media:
+            assert sight.embeddings is not None
+            grids = span.pads.reshape(-1, span.visual.rows * span.visual.columns)  # each is a run of rows
+            for first, values in zip(grids[:, 0].tolist(), sight.embeddings.chunk(len(grids)), strict=True):
+                out[row + first : row + first + len(values)] = values
 
     def _between_layers(self, meanwhile: Callable[[], None] | None) -> Callable[[], None] | None:
         if meanwhile is None or not self.on_gpu:
@@ -207,10 +199,3 @@ class Engine:
     def _fit(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
         pixels = self._upload(pixels)
         return pixels if pixels.shape[1:] == (*size, 3) else self.kernels.resize(pixels[0], *size)[None]
-
-    def _place_media(self, packing: Packing, embeddings: Tensor) -> None:
-        for row, span, sight in packing.media:
-            assert sight.embeddings is not None
-            grids = span.pads.reshape(-1, span.visual.rows * span.visual.columns)  # each is a run of rows
-            for first, values in zip(grids[:, 0].tolist(), sight.embeddings.chunk(len(grids)), strict=True):
-                embeddings[row + first : row + first + len(values)] = values

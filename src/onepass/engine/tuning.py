@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onepass.engine.graphs import Graphs
 from onepass.engine.openmp import disband_team
@@ -54,6 +54,7 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
         from onepass.kernels.fused import FUSED
         from onepass.kernels.fused.quantized import slabs
 
+        _pin_table(engine)
         if not (gaps := _compare_on_fp4_cores(engine, FUSED)):
             slabs.arrange(engine.network)
             gaps = compare_kernels(engine, FUSED)
@@ -69,6 +70,14 @@ def tune(engine: Engine, pass_tokens: int) -> dict[str, float]:
         engine.kernels, engine.graphs = PLAIN, None
         _warn(f"using its plain path on {engine.device}", "the tuned path", error)
         return {}
+
+
+def _pin_table(engine: Engine) -> None:
+    """A quantized model's embeddings are on the host, where the GPU can read only pinned memory."""
+    table = engine.network.language_model.embed_tokens
+    if table.weight.device != engine.device:
+        with engine.on_device():
+            table.weight = nn.Parameter(table.weight.pin_memory(), requires_grad=False)
 
 
 def _compare_on_fp4_cores(engine: Engine, candidate: Kernels) -> dict[str, float]:

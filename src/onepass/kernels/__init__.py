@@ -14,6 +14,7 @@ from onepass.kernels.resize import resize
 class Kernels:
     """One implementation of each operation. `plain` documents them, and is what any other is tested against."""
 
+    look_up: Callable[..., Tensor]
     project: Callable[..., Tensor]
     add_norm: Callable[..., tuple[Tensor, Operand]]
     swiglu: Callable[..., Operand]
@@ -23,4 +24,6 @@ class Kernels:
     resize: Callable[..., Tensor]
 
 
-PLAIN = Kernels(plain.project, plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule, resize)
+PLAIN = Kernels(
+    plain.look_up, plain.project, plain.add_norm, plain.swiglu, plain.rotate, plain.attend, plain.delta_rule, resize
+)

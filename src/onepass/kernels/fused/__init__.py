@@ -8,5 +8,6 @@ from onepass.kernels import Kernels
 from onepass.kernels.fused import attention, delta, linear, resize, rowwise, swiglu
 
 FUSED = Kernels(
-    linear.project, rowwise.add_norm, swiglu.swiglu, rowwise.rotate, attention.attend, delta.delta_rule, resize.resize
-)
+    rowwise.look_up, linear.project, rowwise.add_norm, swiglu.swiglu, rowwise.rotate, attention.attend,
+    delta.delta_rule, resize.resize,
+)  # fmt: skip

@@ -12,6 +12,22 @@ from onepass.kernels.fused.quantized.numbers import fp8_codes, fp8_scale
 from onepass.kernels.operand import Operand
 
 
+def look_up(table: Tensor, ids: Tensor, room: Tensor) -> Tensor:
+    """The GPU reads a pinned table where it lies. Gathering on the host takes milliseconds when it wakes threads."""
+    if not table.is_cpu:
+        return torch.index_select(table, 0, ids, out=room)
+    width, block = table.shape[1], 1024
+    _look_up[(len(ids), triton.cdiv(width, block))](table, ids, room, width, block)
+    return room
+
+
+@triton.jit
+def _look_up(table: tl.tensor, ids: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(table + tl.load(ids + row).to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, mask=columns < WIDTH)
+
+
 def add_norm(
     x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, reader: nn.Module | None = None
 ) -> tuple[Tensor, Operand]:

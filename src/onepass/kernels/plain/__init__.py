@@ -2,6 +2,6 @@
 
 from onepass.kernels.plain.attention import attend
 from onepass.kernels.plain.delta import L2_EPS, DeltaWeights, delta_rule
-from onepass.kernels.plain.rowwise import add_norm, project, rotate, swiglu
+from onepass.kernels.plain.rowwise import add_norm, look_up, project, rotate, swiglu
 
-__all__ = ["L2_EPS", "DeltaWeights", "add_norm", "attend", "delta_rule", "project", "rotate", "swiglu"]
+__all__ = ["L2_EPS", "DeltaWeights", "add_norm", "attend", "delta_rule", "look_up", "project", "rotate", "swiglu"]

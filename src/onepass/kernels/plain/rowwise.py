@@ -9,6 +9,11 @@ def rms_norm(x: Tensor, scale: Tensor | None, eps: float) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], scale, eps)
 
 
+def look_up(table: Tensor, ids: Tensor, room: Tensor) -> Tensor:
+    """Rows of a table that may be on the host, on the ids' device. A kernel may write them into `room`."""
+    return table.index_select(0, ids.to(table.device)).to(ids.device)
+
+
 def project(x: Tensor, linear: nn.Module) -> Tensor:
     return linear(x)
 

@@ -18,7 +18,6 @@ from onepass.quantization.linear import runs_of
 BLOCK = tl.constexpr(2048)
 # cuBLAS applies scales by row only in tiles of one size. With few tokens, it is quicker to apply them afterwards.
 SCALED_TILE = 128
-WARPS = 8
 FEW_GATED_TOKENS = 512
 
 
@@ -99,7 +98,7 @@ def _apply_scales(
 def round_rows(x: Tensor, gated: bool = False, factors: tuple[Tensor | None, ...] = (None, None)) -> Rounded:
     """x times any `factors` by token and by column; or if it is `gated`, the SwiGLU of that one's two halves."""
     rounded = blank(x, width := x.shape[1] // (1 + gated))
-    _round_rows[(len(x),)](x.contiguous(), *factors, rounded.codes, rounded.scales, width, gated, num_warps=WARPS)
+    _round_rows[(len(x),)](x.contiguous(), *factors, rounded.codes, rounded.scales, width, gated, num_warps=8)
     return rounded
 
 

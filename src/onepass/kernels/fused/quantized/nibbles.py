@@ -19,14 +19,13 @@ from onepass.quantization import int4
 from onepass.quantization.config import NVFP4_BLOCK
 from onepass.quantization.nvfp4 import Nvfp4Linear
 
-FEW_TOKENS = 256  # past this, decoding once for each tile of tokens costs more than a trip through scratch
+FEW_TOKENS = 768  # past this, decoding once for each tile of tokens costs more than a trip through scratch
 WORD, DEPTH, BLOCK = map(tl.constexpr, (int4.WORD, SLAB, NVFP4_BLOCK))
 BF16_128 = tl.constexpr(0x4300)  # with a nibble in its last bits, it is 128 plus that nibble
 NVFP4_SHRINK = tl.constexpr(256.0)  # decoded NVFP4 weights are this much too small, which saves a multiplication
 PREPARED = tl.constexpr(2048)  # values of x for each program
 SUMMED_TOKENS = tl.constexpr(16)
 UNPACK_ROWS = 64
-TMA = True
 
 
 class Tiling(NamedTuple):
@@ -82,7 +81,7 @@ def as_dense(x: Tensor, linear: FourBits) -> tuple[Tensor, Tensor, float]:
     rows, columns = linear.out_features, linear.in_features
     weight = x.new_empty(rows, columns)
     _unpack[(columns // DEPTH.value, triton.cdiv(rows, UNPACK_ROWS))](*stored(linear), weight, rows, UNPACK_ROWS)
-    return _prepared(x, linear, len(x), False) if isinstance(linear, Nvfp4Linear) else x, weight, _factor(linear)
+    return _prepared(x, linear, False) if isinstance(linear, Nvfp4Linear) else x, weight, _factor(linear)
 
 
 @triton.jit
@@ -96,9 +95,9 @@ def _unpack(
     tl.store(weight + (rows * tl.num_programs(0) + step) * DEPTH + tl.arange(0, DEPTH)[None, :], values, rows < height)
 
 
-def _prepared(x: Tensor, linear: FourBits, room: int, shuffled: bool) -> Tensor:
-    """x at the top of `room` rows: rounded for an NVFP4 layer, and if `shuffled`, in the order of decoded weights."""
-    out, global_scale = x.new_empty(room, x.shape[1]), linear.input_scale if isinstance(linear, Nvfp4Linear) else None
+def _prepared(x: Tensor, linear: FourBits, shuffled: bool) -> Tensor:
+    """x rounded for an NVFP4 layer, and if `shuffled`, in the order of decoded weights."""
+    out, global_scale = x.new_empty(x.shape), linear.input_scale if isinstance(linear, Nvfp4Linear) else None
     _prepare[(len(x), triton.cdiv(x.shape[1], PREPARED.value))](x.contiguous(), global_scale, out, x.shape[1], shuffled)
     return out
 
@@ -120,16 +119,15 @@ def product(x: Tensor, linear: FourBits, out: Tensor, tiling: Tiling | None = No
     """Whole waves of programs take a tile each. The tiles that are left share the last wave, split along the sum."""
     tiling = tiling or (ROOMY_TILING if tiles.is_roomy(x.device) else TIGHT_TILING)
     tokens, steps = 64 if len(x) <= 64 else 128, linear.in_features // DEPTH.value
-    token_tiles, wave = triton.cdiv(len(x), tokens), tiles.multiprocessors(x.device) * tiling.resident
-    count = token_tiles * triton.cdiv(linear.out_features, tiling.rows)
+    wave = tiles.multiprocessors(x.device) * tiling.resident
+    count = triton.cdiv(len(x), tokens) * triton.cdiv(linear.out_features, tiling.rows)
     splits = max(1, min(wave // max(count % wave, 1), steps // 4))
     left = count % wave if splits > 1 else 0
     partials = x.new_empty(max(1, left * splits), tiling.rows, tokens, dtype=torch.float32)
     result = partials, out, out.stride(0), *out.shape, _factor(linear), count - left, splits, tiling.rows, tokens
-    x = _prepared(x, linear, token_tiles * tokens, True)
     _product[(count - left + left * splits,)](
-        TensorDescriptor.from_tensor(x, [tokens, DEPTH.value]) if TMA else x, *stored(linear), steps, TMA, *result,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        TensorDescriptor.from_tensor(_prepared(x, linear, True), [tokens, DEPTH.value]), *stored(linear), steps,
+        *result, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if left:
         _sum_splits[(left, tokens // SUMMED_TOKENS.value)](*result)
@@ -145,8 +143,8 @@ def _place(tile: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.co
 
 @triton.jit(do_not_specialize=["steps", "length", "whole", "splits"])
 def _product(
-    x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP: tl.constexpr, steps: tl.tensor,
-    TMA: tl.constexpr, partials: tl.tensor, out: tl.tensor, stride: tl.tensor, length: tl.tensor, height: tl.tensor,
+    x: tl.tensor_descriptor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP: tl.constexpr,
+    steps: tl.tensor, partials: tl.tensor, out: tl.tensor, stride: tl.tensor, length: tl.tensor, height: tl.tensor,
     factor: tl.tensor, whole: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """It computes the transpose, since only a left operand can reach Hopper's tensor cores from registers."""
@@ -160,14 +158,12 @@ def _product(
         )
     rows, token = _place(tile, length, ROWS, TOKENS)
     tokens = token + tl.arange(0, TOKENS)
-    if not TMA:
-        x += tokens[:, None] * steps * DEPTH + tl.arange(0, DEPTH)[None, :]
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(first, last):
         weights = _decode(words, scales, zeros, GROUP, height, rows, step)
         # Four threads share a row, and the tensor cores take a pair from each in turn.
         weights = weights.reshape(ROWS, 4, DEPTH // 8, 2).permute(0, 2, 1, 3).reshape(ROWS, DEPTH)
-        total = tl.dot(weights, (x.load([token, step * DEPTH]) if TMA else tl.load(x + step * DEPTH)).T, total)
+        total = tl.dot(weights, x.load([token, step * DEPTH]).T, total)
         # Using the sum makes Triton wait for it. Otherwise it decodes the next weights into registers still being read.
         total = tl.join(total, total).split()[0]
     if part >= 0:
