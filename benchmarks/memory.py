@@ -1,4 +1,4 @@
-"""GPU memory in each precision, from loading to answering 2,048 tokens: python -m benchmarks.memory d3-nano
+"""GPU memory in BF16, FP8 and INT4, from loading to answering 2,048 tokens: python -m benchmarks.memory d3-nano
 
 It is the most that PyTorch has reserved, with default options, so it counts graphs and gaps but not the CUDA context.
 Gaps depend on how weights are loaded, so each figure is from a checkpoint on disk and a process of its own.

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import PIL.Image
@@ -15,7 +16,7 @@ import torch
 from support import QUESTIONS, assert_close
 
 import onepass
-from onepass.engine import tuning
+from onepass.engine import pinning, tuning
 from onepass.engine.graphs import bucket_sizes
 from onepass.kernels import PLAIN, onednn
 
@@ -133,6 +134,19 @@ def test_a_quantized_model_reads_its_table_from_the_host_and_compiles_nothing(on
         assert tuned.engine.network.language_model.embed_tokens.weight.is_cpu
         assert tuned.self_check["look_up"] == 0
         assert compiled == []
+
+
+@needs_gpu
+def test_pinned_memory_is_unpinned_with_its_last_view(monkeypatch):
+    monkeypatch.setattr(pinning, "_unpin", unpin := Mock(wraps=pinning._unpin))
+    row = pinning.pinned_copy(torch.eye(9), torch.device("cuda:0"))[4]
+    assert row.is_pinned()
+    assert row.argmax() == 4
+    unpin.assert_not_called()
+    del row
+    address, pages, _ = unpin.call_args.args
+    assert (same := torch.frombuffer(pages, dtype=torch.uint8)).data_ptr() == address
+    assert not same.is_pinned()
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -74,6 +75,16 @@ def test_weights_unpack_exactly(case):
             assert torch.equal(weight * round(factor * linear.divisor), linear.unpack(every))
         else:
             assert torch.equal(weight, linear.unpack(every, torch.bfloat16))
+
+
+@pytest.mark.parametrize("buffers_done", [1, 2])
+def test_a_layer_is_still_right_if_memory_runs_out_while_arranging_it(buffers_done, monkeypatch):
+    linear, x = published("int4", 48, 256), tokens(3, 256)
+    expected, steps = linear(x), iter([slabs._by_slab] * buffers_done + [Mock(side_effect=torch.OutOfMemoryError)])
+    monkeypatch.setattr(slabs, "_by_slab", lambda *arguments: next(steps)(*arguments))
+    with pytest.raises(torch.OutOfMemoryError):
+        slabs.arrange(linear)
+    assert torch.equal(FUSED.project(x, linear), expected)
 
 
 @pytest.mark.parametrize("count", [1, 70, 130, 260])
@@ -246,6 +257,7 @@ def test_fp4_cores_are_used_only_if_they_pass(two_layers, tune_products, monkeyp
         mlp.gate_up_proj = published("nvfp4", mlp.gate_up_proj.out_features, mlp.gate_up_proj.in_features)
         assert tune_products(model, "project", "swiglu")["swiglu"] < 0.01
         assert (mlp.gate_up_proj.core_scales is not None) == (spoil == 1)
+        assert slabs.is_arranged(mlp.gate_up_proj) == (spoil != 1)
     assert any("emulating NVFP4" in str(warning.message) for warning in recwarn) == (spoil != 1)
 
 

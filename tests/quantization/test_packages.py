@@ -155,7 +155,8 @@ def group(fields):
         ("fp8", lambda c: c["ignore"].append(DOWN), f"{DOWN}.weight is stored as F8_E4M3"),
         ("fp8", lambda c: c["ignore"].pop(), "in_proj_z.weight is stored as BF16"),
         ("fp8", lambda c: c["ignore"].pop(0), "quantizes visual.blocks.0"),
-        ("fp8", lambda c: c["ignore"].append("re:("), "config.json cannot be read"),
+        ("fp8", lambda c: c["ignore"].append("re:("), "`ignore`"),
+        ("fp8", lambda c: c.update(config_groups=[group(c)]), "`config_groups`"),
     ],
 )
 def test_a_config_that_is_unsupported_or_untrue_is_refused(own_copy, scheme, change, message):

@@ -83,7 +83,7 @@ class Graphs:
             # Largest first, so that the others fit in the memory that it has freed.
             for graph in (*reversed(self._fresh), *self._recalling):
                 graph.recording = self._record(graph.forward)
-            self.tower = network.visual and TowerGraphs(network.visual, kernels, self._exchange, self._record)
+            self.tower = TowerGraphs(network.visual, kernels, self._exchange, self._record) if network.visual else None
         torch.cuda.synchronize()
 
     def fitting(self, packing: Packing) -> PassGraph | None:

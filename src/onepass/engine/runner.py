@@ -1,7 +1,7 @@
 """The engine: runs one pass at a time on the device, without waiting for it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,8 @@ class Engine:
         self.tower_cache.clear()
         self.prefix_cache.clear()
         del self.network
+        with suppress(RuntimeError):  # the device may have failed
+            torch.cuda.empty_cache()  # or a smaller model's weights would be cut from this one's block, and keep it all
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Triton and CUDA graphs use the thread's current GPU, whichever one the tensors are on."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from onepass.engine.graphs import Graphs
 from onepass.engine.openmp import disband_team
+from onepass.engine.pinning import pinned_copy
 from onepass.engine.runner import Engine
 from onepass.engine.work import Part, Shared
 from onepass.kernels import PLAIN, Kernels, onednn
@@ -76,8 +77,7 @@ def _pin_table(engine: Engine) -> None:
     """A quantized model's embeddings are on the host, where the GPU can read only pinned memory."""
     table = engine.network.language_model.embed_tokens
     if table.weight.device != engine.device:
-        with engine.on_device():
-            table.weight = nn.Parameter(table.weight.pin_memory(), requires_grad=False)
+        table.weight = nn.Parameter(pinned_copy(table.weight, engine.device), requires_grad=False)
 
 
 def _compare_on_fp4_cores(engine: Engine, candidate: Kernels) -> dict[str, float]:

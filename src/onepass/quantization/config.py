@@ -52,6 +52,8 @@ class Quantization:
         _expect("quant_method", fields.get("quant_method"), "compressed-tensors")
         for field in ("kv_cache_scheme", "sparsity_config", "transform_config"):
             _expect(field, fields.get(field) or None, None)
+        if not isinstance(fields["config_groups"], dict):
+            raise Unsupported("config_groups", "an object")
         if len(fields["config_groups"]) != 1:
             raise Unsupported("config_groups", f"one group, not {len(fields['config_groups'])}")
         [group] = fields["config_groups"].values()
@@ -68,8 +70,8 @@ class Quantization:
                 _expect(f"{side}.{key}", given.get(key), value)
         weights, targets, ignore = group["weights"], tuple(group["targets"]), tuple(fields.get("ignore") or ())
         _expect("weights.actorder", weights.get("actorder") or None, None, "weight", "static")  # the two are synonyms
-        for entry in (*targets, *ignore):
-            _matches(entry, "")  # a bad expression fails here, where the file is named
+        _check_expressions("targets", targets)
+        _check_expressions("ignore", ignore)
         if scheme != "int4":
             return cls(scheme, targets, ignore)
         if not isinstance(size := weights.get("group_size"), int) or size <= 0 or size % 8:
@@ -101,6 +103,14 @@ def _matches(entry: str, linear: str) -> bool:
     if entry.startswith("re:"):
         return any(re.match(entry.removeprefix("re:"), name) for name in names)
     return entry in ("Linear", *names)
+
+
+def _check_expressions(field: str, entries: tuple[str, ...]) -> None:
+    for entry in entries:
+        try:
+            _matches(entry, "")
+        except re.error as error:
+            raise Unsupported(field, f"names or regular expressions, not {entry!r} ({error})") from None
 
 
 def _expect(field: str, value: object, *allowed: object) -> None:

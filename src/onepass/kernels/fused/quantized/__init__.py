@@ -1,1 +1,1 @@
-"""The products of quantized layers. Each reads the buffers of a plain layer in `onepass.quantization`, as they are."""
+"""The products of quantized layers. Each reads the buffers of a plain layer in `onepass.quantization`."""

@@ -19,7 +19,7 @@ SLAB = 64  # columns. The scales and zero points of a wider group are a slab of 
 
 
 def arrange(network: nn.Module) -> None:
-    """Reorder, in place, each layer that the kernels can take."""
+    """Reorder, in place, each layer that the kernels can take. If memory runs out halfway, the layer is still right."""
     for linear in network.modules():
         if is_arranged(linear) or not _fits(linear):
             continue
@@ -27,7 +27,8 @@ def arrange(network: nn.Module) -> None:
         if isinstance(linear, Nvfp4Linear):
             linear.packed = _by_slab(linear.packed, slabs)
         else:
-            linear.words, linear.zeros = _by_slab(linear.words, slabs), _by_slab(linear.zeros, slabs)
+            linear.words = _by_slab(linear.words, slabs)
+            linear.zeros = _by_slab(linear.zeros, slabs)
         linear.scales = _by_slab(linear.scales, slabs)
 
 
