@@ -124,7 +124,7 @@ class Graphs:
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             if is_first:  # free blocks for what passes between layers, which would otherwise split the larger ones
-                [torch.empty_like(self._exchange) for _ in range(3)]
+                [torch.empty_like(self._exchange) for _ in range(4)]
             return Recording(graph, run())
         finally:
             graph.capture_end()
