@@ -57,6 +57,8 @@ def main(backend, arch, shared_bytes):
     if tiles.is_roomy(None):
         gated_product(empty(64, 5120), empty(2 * 17408, 5120), 1.0)
         gated_product(empty(64, 5120), empty(2 * 17408, 5120), 0.5)
+        scales = empty(64, 1, dtype=torch.float32), empty(1, 2 * 17408, dtype=torch.float32)
+        gated_product(*(empty(rows, 5120, dtype=torch.float8_e4m3fn) for rows in (64, 2 * 17408)), 1.0, scales)
     FUSED.resize(empty(9, 9, 4, dtype=torch.uint8), 32, 32)
     FUSED.rotate(q, angles, angles, empty(256), 1e-6)
     for at_readouts in (False, True):

@@ -162,8 +162,12 @@ def test_swiglu_rounds_for_an_fp8_layer():
     assert_rounded_as_plain(FUSED.swiglu(y, gate_up, layer("fp8", 16, 2080)), FUSED.swiglu(y, gate_up))
 
 
-def test_swiglu_scales_a_product_of_few_tokens():
-    gate_up, y = layer("fp8", 2 * 2080, 32), tokens(3, 32)
+@pytest.mark.parametrize(("count", "other_way"), [(3, (swiglu, "gated_product")), (130, (fp8, "gated_product"))])
+def test_swiglu_applies_the_scales_of_an_fp8_product(count, other_way, monkeypatch):
+    monkeypatch.setattr(tiles, "is_roomy", lambda device: True)
+    monkeypatch.setattr(swiglu, "MIN_PRODUCT_ROWS", 130)
+    monkeypatch.delattr(*other_way)
+    gate_up, y = layer("fp8", 2 * 2080, 32), tokens(count, 32)
     actual = FUSED.swiglu(fp8.round_rows(y), gate_up, layer("fp8", 16, 2080)).restored(torch.float32)
     expected = PLAIN.swiglu(y.float(), gate_up)
     assert ((actual - expected).abs() <= expected.abs() / 12 + expected.abs().amax(1, keepdim=True) / 1e4).all()

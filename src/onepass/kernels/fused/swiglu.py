@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from onepass.kernels.operand import Operand, Rounded
 from onepass.quantization.fp8 import Fp8Linear
 
 MIN_PRODUCT_ROWS = 1024  # with fewer, the large tiles leave much of the card idle
-ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 128, 64))  # a tile; its columns are taken from both gate and up
+ROWS, COLUMNS = map(tl.constexpr, (128, 128))  # a tile; its columns are taken from both gate and up
+DEPTH_BYTES = 128
 BAND = tl.constexpr(16)  # row tiles that sweep the weights together, so that both operands stay in the L2 cache
 
 
@@ -23,8 +25,11 @@ def swiglu(y: Operand, gate_up_proj: nn.Module, reader: nn.Module | None = None)
     if isinstance(y, Tensor) and _suits_epilogue(y, gate_up_proj) and (dense := as_dense(y, gate_up_proj)):
         return gated_product(*dense)
     rounds = reader is not None and fp8.takes(reader)
-    if rounds and isinstance(y, Rounded) and len(y) <= fp8.FEW_GATED_TOKENS and fp8.takes(gate_up_proj):
-        return fp8.gated_product(y, cast(Fp8Linear, gate_up_proj))
+    if rounds and isinstance(y, Rounded) and fp8.takes(gate_up_proj):
+        linear = cast(Fp8Linear, gate_up_proj)
+        if not _suits_epilogue(y.codes, linear):
+            return fp8.gated_product(y, linear)
+        return fp8.round_rows(gated_product(y.codes, linear.codes.view(y.codes.dtype), 1.0, (y.scales, linear.scales)))
     gate_up = project(y, gate_up_proj)
     if rounds:
         return fp8.round_rows(gate_up, gated=True)
@@ -50,16 +55,20 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
     tl.store(out + row * WIDTH + columns, silu(gate) * up, mask=inside)
 
 
-def gated_product(y: Tensor, weight: Tensor, factor: float) -> Tensor:
-    """silu(y gate^T) * (y up^T) for `factor` times weight [gate | up, depth], on programs that take many tiles."""
+def gated_product(y: Tensor, weight: Tensor, factor: float, scales: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """silu(y gate^T) * (y up^T) for `factor` times weight [gate | up, depth], on programs that take many tiles.
+
+    FP8 operands come with `scales`, by token and by row of the weight.
+    """
     (rows, depth), width, programs = y.shape, len(weight) // 2, tiles.multiprocessors(y.device)
-    out = y.new_empty(rows, width)
+    out = y.new_empty(rows, width, dtype=torch.bfloat16 if scales else y.dtype)
+    step = DEPTH_BYTES // y.itemsize
     _gated_product[(programs,)](
-        TensorDescriptor.from_tensor(y, [ROWS.value, DEPTH.value]),
-        TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, COLUMNS.value, DEPTH.value]),
+        TensorDescriptor.from_tensor(y, [ROWS.value, step]),
+        TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, COLUMNS.value, step]),
         TensorDescriptor.from_tensor(out, [ROWS.value, COLUMNS.value]),
-        rows, None if factor == 1 else factor, triton.cdiv(width, COLUMNS.value), triton.cdiv(depth, DEPTH.value),
-        programs, num_warps=8, num_stages=3,
+        rows, None if factor == 1 else factor, *(scales or (None, None)), width, triton.cdiv(width, COLUMNS.value),
+        step, triton.cdiv(depth, step), programs, num_warps=8, num_stages=4 if scales else 3,
     )  # fmt: skip
     return out
 
@@ -67,7 +76,8 @@ def gated_product(y: Tensor, weight: Tensor, factor: float) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _gated_product(
     y: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, rows: tl.tensor,
-    factor: tl.tensor, COLUMN_TILES: tl.constexpr, STEPS: tl.constexpr, PROGRAMS: tl.constexpr,
+    factor: tl.tensor, token_scales: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr,
+    DEPTH: tl.constexpr, STEPS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     row_tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, PROGRAMS, flatten=True):
@@ -82,4 +92,9 @@ def _gated_product(
         if factor is not None:
             total *= factor
         gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        if scales is not None:
+            tokens, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+            by_token = tl.load(token_scales + tokens, tokens < rows)
+            gate *= by_token * tl.load(scales + columns, columns < WIDTH)
+            up *= by_token * tl.load(scales + WIDTH + columns, columns < WIDTH)
         out.store([row, column], (silu(gate) * up).to(out.dtype))

@@ -1,6 +1,7 @@
 """FP8 on tensor cores. The norm and SwiGLU round their own outputs; a mixer's, which is made by head, takes a pass."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -18,7 +19,7 @@ from onepass.quantization.linear import runs_of
 BLOCK = tl.constexpr(2048)
 # cuBLAS applies scales by row only in tiles of one size. With few tokens, it is quicker to apply them afterwards.
 SCALED_TILE = 128
-FEW_GATED_TOKENS = 512
+FEW_TOKENS = 512  # with more, it pays to leave whole sums in the tensor cores, which hold fewer bits than FP32
 
 
 def has_cores(device: torch.device) -> bool:
@@ -54,20 +55,24 @@ def product(x: Rounded, linear: Fp8Linear, out: Tensor) -> Tensor:
             _unscaled(x, linear, torch.float32), x.scales, linear.scales, out, out.stride(0), linear.out_features
         )
         return out
-    operands = x.codes, linear.codes.view(x.codes.dtype).T, x.scales, linear.scales
     if out.is_contiguous() or nvidia_capability(out.device) == (9, 0):
-        return torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
-    return out.copy_(torch._scaled_mm(*operands, out_dtype=out.dtype))
+        return _multiply(x, linear, x.scales, linear.scales, out_dtype=out.dtype, out=out)
+    return out.copy_(_multiply(x, linear, x.scales, linear.scales, out_dtype=out.dtype))
 
 
 def gated_product(x: Rounded, linear: Fp8Linear) -> Rounded:
-    """The rounded SwiGLU of a product of few tokens."""
+    """The rounded SwiGLU of a product, with the scales applied in the same pass."""
     return round_rows(_unscaled(x, linear, torch.bfloat16), gated=True, factors=(x.scales, linear.scales))
 
 
 def _unscaled(x: Rounded, linear: Fp8Linear, dtype: torch.dtype) -> Tensor:
     one = _one(x.codes.device)
-    return torch._scaled_mm(x.codes, linear.codes.view(x.codes.dtype).T, one, one, out_dtype=dtype)
+    return _multiply(x, linear, one, one, out_dtype=dtype)
+
+
+def _multiply(x: Rounded, linear: Fp8Linear, token_scales: Tensor, scales: Tensor, **output: Any) -> Tensor:
+    weight = linear.codes.view(x.codes.dtype).T
+    return torch._scaled_mm(x.codes, weight, token_scales, scales, use_fast_accum=len(x) > FEW_TOKENS, **output)
 
 
 @cache
