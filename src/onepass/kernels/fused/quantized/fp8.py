@@ -1,4 +1,4 @@
-"""FP8 on tensor cores. The norm and SwiGLU round their own outputs; a mixer's, which is made by head, takes a pass."""
+"""FP8 on tensor cores. A kernel that holds whole rows rounds its own output; any other's takes a pass."""
 
 from functools import cache
 from typing import Any
