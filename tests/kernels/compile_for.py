@@ -51,13 +51,13 @@ def main(backend, arch, shared_bytes):
 
     layout = Layout([], empty(2, TABLE_WIDTH, dtype=torch.int32), empty(2, dtype=torch.int32), 1, branching=True)
     q, k, angles = empty(640, 24, 256), empty(64, 4, 256), empty(64, 32, dtype=torch.float32)
+    scales = empty(64, 1, dtype=torch.float32), empty(1, 2 * 17408, dtype=torch.float32)
     FUSED.look_up(empty(9, 5120), empty(64, dtype=torch.int32), empty(64, 5120))
     FUSED.add_norm(empty(64, 5120), empty(64, 5120), empty(5120), None, 1e-6)
     FUSED.swiglu(empty(64, 8), torch.nn.Linear(8, 2 * 17408, dtype=torch.bfloat16))
     if tiles.is_roomy(None):
         gated_product(empty(64, 5120), empty(2 * 17408, 5120), 1.0)
         gated_product(empty(64, 5120), empty(2 * 17408, 5120), 0.5)
-        scales = empty(64, 1, dtype=torch.float32), empty(1, 2 * 17408, dtype=torch.float32)
         gated_product(*(empty(rows, 5120, dtype=torch.float8_e4m3fn) for rows in (64, 2 * 17408)), 1.0, scales)
     FUSED.resize(empty(9, 9, 4, dtype=torch.uint8), 32, 32)
     FUSED.rotate(q, angles, angles, empty(256), 1e-6)
@@ -76,7 +76,7 @@ def main(backend, arch, shared_bytes):
         nibbles.as_dense(x, linear)
     if fp8.has_cores(None):
         FUSED.add_norm(x, x, empty(5120), None, 1e-6, Fp8Linear([quantize(weight)]))
-        for factors in ((None, None), (empty(64, 1, dtype=torch.float32), empty(1, 2 * 17408, dtype=torch.float32))):
+        for factors in ((None, None), scales):
             fp8.round_rows(empty(64, 2 * 17408), gated=True, factors=factors)
         FUSED.project(x, Fp8Linear([quantize(weight)]))
         fp4_cores.pack_tokens(x, emulated.input_scale)

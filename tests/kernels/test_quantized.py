@@ -113,8 +113,11 @@ def test_a_projection_with_an_unquantized_part(scheme, count):
     parts = [packed(scheme, 32, 128), packed(scheme, 16, 128, seed=1), randn(8, 128).bfloat16()]
     linear, x = join(parts, LINEARS[scheme]).to(DEVICE), tokens(count, 128)
     slabs.arrange(linear)
-    actual, expected = (out.split([32, 16, 8], dim=1) for out in (FUSED.project(x, linear), linear(x)))
-    assert max(map(gap, actual, expected)) < (FP8_SUMS if scheme == "fp8" else ROUNDING)
+    actual, expected = FUSED.project(x, linear), linear(x)
+    gaps = map(gap, *(out.split([32, 16, 8], dim=1) for out in (actual, expected)))
+    assert max(gaps) < (FP8_SUMS if scheme == "fp8" else ROUNDING)
+    if scheme != "fp8" or DEVICE.type == "cpu":  # a GPU's FP8 sums are too coarse to compare value by value
+        torch.testing.assert_close(actual, expected, atol=0.01, rtol=2**-6)
 
 
 @pytest.mark.parametrize(("case", "columns"), [("fp8", 40), ("int4", 96), ("int4 24", 384), ("nvfp4", 48)])
@@ -162,7 +165,7 @@ def test_swiglu_rounds_for_an_fp8_layer():
     assert_rounded_as_plain(FUSED.swiglu(y, gate_up, layer("fp8", 16, 2080)), FUSED.swiglu(y, gate_up))
 
 
-@pytest.mark.parametrize(("count", "other_way"), [(3, (swiglu, "gated_product")), (130, (fp8, "gated_product"))])
+@pytest.mark.parametrize(("count", "other_way"), [(3, (swiglu, "gated_product")), (130, (fp8, "rounded_swiglu"))])
 def test_swiglu_applies_the_scales_of_an_fp8_product(count, other_way, monkeypatch):
     monkeypatch.setattr(tiles, "is_roomy", lambda device: True)
     monkeypatch.setattr(swiglu, "MIN_PRODUCT_ROWS", 130)

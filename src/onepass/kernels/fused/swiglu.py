@@ -28,7 +28,7 @@ def swiglu(y: Operand, gate_up_proj: nn.Module, reader: nn.Module | None = None)
     if rounds and isinstance(y, Rounded) and fp8.takes(gate_up_proj):
         linear = cast(Fp8Linear, gate_up_proj)
         if not _suits_epilogue(y.codes, linear):
-            return fp8.gated_product(y, linear)
+            return fp8.rounded_swiglu(y, linear)
         return fp8.round_rows(gated_product(y.codes, linear.codes.view(y.codes.dtype), 1.0, (y.scales, linear.scales)))
     gate_up = project(y, gate_up_proj)
     if rounds:

@@ -60,7 +60,7 @@ def product(x: Rounded, linear: Fp8Linear, out: Tensor) -> Tensor:
     return out.copy_(_multiply(x, linear, x.scales, linear.scales, out_dtype=out.dtype))
 
 
-def gated_product(x: Rounded, linear: Fp8Linear) -> Rounded:
+def rounded_swiglu(x: Rounded, linear: Fp8Linear) -> Rounded:
     """The rounded SwiGLU of a product, with the scales applied in the same pass."""
     return round_rows(_unscaled(x, linear, torch.bfloat16), gated=True, factors=(x.scales, linear.scales))
 
